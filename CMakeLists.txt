@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS python/ridgeline/__init__.py version_line REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(ridgeline VERSION ${version} LANGUAGES CXX)
+
+option(RIDGELINE_CUDA "Build the GPU kernels if nvcc is found" ON)
+option(RIDGELINE_PYTHON "Build the libraries of the Python package" ${SKBUILD})
+option(RIDGELINE_TESTS "Build the C++ tests" OFF)
+option(RIDGELINE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${RIDGELINE_WERROR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+# The tests link these objects directly, to reach the planner.
+add_library(ridgeline_objects OBJECT
+  src/core/info.cpp
+  src/core/layout.cpp
+  src/core/staging.cpp
+  src/core/trace.cpp
+  src/cpu/copy.cpp
+  src/norm/cpu/run.cpp
+  src/norm/norm.cpp
+  src/norm/plan.cpp
+  src/norm/problem.cpp
+  src/norm/tuning.cpp
+  src/norm/validate.cpp)
+target_include_directories(ridgeline_objects PUBLIC include src)
+target_compile_definitions(ridgeline_objects PRIVATE RIDGELINE_VERSION="${PROJECT_VERSION}")
+# Without contraction, backward recomputes the very bits that forward saw.
+target_compile_options(ridgeline_objects PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math;-fopenmp-simd>")
+include(cmake/cuda.cmake)
+
+add_library(ridgeline SHARED)
+add_library(ridgeline::ridgeline ALIAS ridgeline)
+target_link_libraries(ridgeline PRIVATE ridgeline_objects)
+target_include_directories(ridgeline INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+target_compile_features(ridgeline INTERFACE cxx_std_20)
+# The CUDA runtime stays hidden, so it cannot clash with a framework's.
+target_link_options(ridgeline PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+
+if(RIDGELINE_PYTHON)
+  add_subdirectory(bindings)
+else()
+  install(TARGETS ridgeline)
+  install(DIRECTORY include/ TYPE INCLUDE)
+endif()
+
+if(RIDGELINE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

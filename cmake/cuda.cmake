@@ -1,0 +1,36 @@
+# Adds the GPU code to ridgeline_objects, if there is a compiler for it.
+include(CheckLanguage)
+if(RIDGELINE_CUDA)
+  check_language(CUDA)
+endif()
+if(NOT RIDGELINE_CUDA OR NOT CMAKE_CUDA_COMPILER)
+  message(WARNING "Building for the CPU only: nvcc was not found, or RIDGELINE_CUDA is off.")
+  target_compile_definitions(ridgeline_objects PUBLIC RIDGELINE_HAS_CUDA=0)
+  return()
+endif()
+
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90a-real 90-virtual)
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 13 REQUIRED)
+
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^(.+)-virtual$" "PTX \\1" OUTPUT_VARIABLE targets)
+list(TRANSFORM targets REPLACE "^([0-9]+[a-z]?)(-real)?$" "sm_\\1")
+list(JOIN targets " + " targets)
+
+target_sources(ridgeline_objects PRIVATE
+  src/cuda/copy.cu
+  src/cuda/runtime.cu
+  src/norm/cuda/bfloat16.cu
+  src/norm/cuda/float16.cu
+  src/norm/cuda/float32.cu
+  src/norm/cuda/float64.cu)
+set_target_properties(ridgeline_objects PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+target_compile_definitions(ridgeline_objects
+  PUBLIC RIDGELINE_HAS_CUDA=1
+  PRIVATE RIDGELINE_GPU_TARGETS="${targets}")
+# CMake 3.25 does not know CUDA_STANDARD 20.
+target_compile_options(ridgeline_objects PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;--compress-mode=size>")
+target_link_libraries(ridgeline_objects PUBLIC CUDA::cudart_static)

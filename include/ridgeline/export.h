@@ -1,0 +1,3 @@
+#pragma once
+
+#define RIDGELINE_API __attribute__((visibility("default")))

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <climits>
+#include <stdexcept>
+
+#include "core/portable.h"
+#include "core/text.h"
+
+namespace ridgeline::cuda {
+
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(concat("ridgeline: ", action, " failed: ", cudaGetErrorString(status)));
+}
+
+/// Makes a device current until the end of the scope.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device) : device_(device) {
+    check(cudaGetDevice(&previous_), "finding the current device");
+    if (previous_ != device_) check(cudaSetDevice(device_), "selecting a device");
+  }
+  ~DeviceScope() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int device_;
+  int previous_ = 0;
+};
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+/// The launches of one op. With `chained`, each kernel after the first may start before the one
+/// ahead has finished, and must call `wait_for_previous_kernel` before it reads that one's results.
+class Launcher {
+ public:
+  Launcher(int device, void* stream, bool chained)
+      : scope_(device), stream_(static_cast<cudaStream_t>(stream)), chained_(chained) {}
+
+  void fill(void* data, int byte, int64_t bytes) {
+    check(cudaMemsetAsync(data, byte, bytes, stream_), "clearing memory");
+    follows_kernel_ = false;
+  }
+
+  template <class... Params, class... Args>
+  void launch(void (*kernel)(Params...), Grid grid, const Args&... args) {
+    cudaLaunchAttribute attribute{cudaLaunchAttributeProgrammaticStreamSerialization};
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+    check(submit(kernel, grid, chained_ && follows_kernel_ ? &attribute : nullptr, args...),
+          "launching a kernel");
+  }
+
+  /// For blocks that wait for each other. Returns false, with nothing launched, if they cannot all
+  /// run at once, as when this process has been given only a part of the card.
+  template <class... Params, class... Args>
+  bool launch_together(void (*kernel)(Params...), Grid grid, const Args&... args) {
+    cudaLaunchAttribute attribute{cudaLaunchAttributeCooperative};
+    attribute.val.cooperative = 1;
+    const cudaError_t status = submit(kernel, grid, &attribute, args...);
+    if (status == cudaErrorCooperativeLaunchTooLarge) {
+      cudaGetLastError();
+      return false;
+    }
+    check(status, "launching a cooperative kernel");
+    return true;
+  }
+
+ private:
+  template <class... Params, class... Args>
+  cudaError_t submit(void (*kernel)(Params...), Grid grid, cudaLaunchAttribute* attribute,
+                     const Args&... args) {
+    if (grid.blocks == 0) return cudaSuccess;
+    if (grid.blocks > INT_MAX) return cudaErrorInvalidConfiguration;
+    const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
+                                    .blockDim = dim3(grid.threads),
+                                    .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                    .stream = stream_,
+                                    .attrs = attribute,
+                                    .numAttrs = attribute != nullptr ? 1U : 0U};
+    const cudaError_t status = cudaLaunchKernelEx(&config, kernel, args...);
+    follows_kernel_ = status == cudaSuccess;
+    return status;
+  }
+
+  DeviceScope scope_;
+  cudaStream_t stream_;
+  bool chained_;
+  bool follows_kernel_ = false;
+};
+
+}  // namespace ridgeline::cuda

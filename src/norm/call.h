@@ -1,0 +1,50 @@
+// A validated call, with every large tensor in the working layout: what the CPU and CUDA code get.
+#pragma once
+
+#include <cstdint>
+
+#include "core/table.h"
+#include "norm/problem.h"
+
+namespace ridgeline::norm {
+
+struct Call {
+  Problem problem;
+  Activation activation = Activation::none;
+  bool adds = false;    // a residual, of which backward may have only the mask
+  bool frozen = false;  // the statistics do not depend on the input
+  double eps = 0, negative_slope = 0;
+  const void* input = nullptr;
+  const void* residual = nullptr;
+  Table weight, bias;    // by sample and channel
+  Table mean, variance;  // by sample and group
+  /// The reduction's partial results, [cell][parts].
+  void* partials = nullptr;
+  Divisor parts = 0;
+};
+
+struct ForwardCall : Call {
+  void* output = nullptr;
+  std::uint8_t* mask = nullptr;
+  Table running_mean, running_var;
+  int64_t* num_batches_tracked = nullptr;
+  double momentum = 0;
+};
+
+struct BackwardCall : Call {
+  const void* grad_output = nullptr;
+  const std::uint8_t* mask = nullptr;
+  void* grad_input = nullptr;
+  void* grad_residual = nullptr;
+  Table grad_weight, grad_bias;
+  /// Two numbers per statistic, or null if the input's gradient does not flow through them.
+  void* corrections = nullptr;
+};
+
+/// Which of the stages reduce -> merge -> apply a call needs.
+struct Stages {
+  bool backward = false;
+  bool reduce = false, merge = false, apply = false;
+};
+
+}  // namespace ridgeline::norm

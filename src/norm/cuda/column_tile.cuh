@@ -1,0 +1,164 @@
+// A block's tile of columns. Each thread has two roles: it streams one pack column down the rows,
+// and the first `columns` threads each look after one element column: its cell, its coefficients,
+// its total, and its strays at the ends of the slab.
+#pragma once
+
+#include "cuda/reduce.cuh"
+#include "norm/cuda/walk.cuh"
+
+namespace ridgeline::norm {
+
+template <class E, int V>
+class ColumnTile {
+  using Pass = typename E::Pass;
+  using A = typename Pass::Real;
+  using Total = typename Pass::Total;
+  static constexpr int kMaxColumns = kMaxTilePacks * V;
+  static_assert(kMaxColumns <= kThreads, "a thread per column");
+
+ public:
+  /// Neighbouring blocks take neighbouring tiles, so that together they read whole rows.
+  __device__ __forceinline__ ColumnTile(const Pass& pass, const ColumnSplit& split, unsigned block)
+      : pass_(pass),
+        split_(split),
+        elements_{pass},
+        slab_(block / split.tiles % pass.problem.slabs),
+        share_(block / split.tiles / pass.problem.slabs),
+        first_pack_(block % split.tiles * split.tile_packs),
+        packs_(static_cast<int>(min(int64_t{split.tile_packs}, split.period - first_pack_))),
+        span_(slab_ * pass.problem.slab_size(), pass.problem.slab_size(), V) {}
+
+  __device__ __forceinline__ bool has_column() const { return threadIdx.x < packs_ * V; }
+
+  __device__ __forceinline__ Cell cell() const {
+    return pass_.problem.cell_of_column(slab_, column_in_slab());
+  }
+
+  /// Where this thread's column has its partial result.
+  __device__ __forceinline__ Total& partial() const {
+    const Problem& problem = pass_.problem;
+    const int64_t copy = folded_column() / problem.width;
+    const int64_t part = (int64_t{share_} * split_.fold + copy) * problem.run +
+                         column_in_slab() % problem.run;
+    return static_cast<Total*>(pass_.partials)[problem.index_of(cell()) * pass_.parts + part];
+  }
+
+  /// The shares take turns by the batch, so the whole grid sweeps each slab from front to back.
+  __device__ __forceinline__ Walk interleaved_walk() const {
+    return walk(share_, split_.shares, span_.tail);
+  }
+
+  __device__ __forceinline__ Walk contiguous_walk() const {
+    const int64_t end = span_.body + (share_ + 1) * split_.share_batches * kBatch * row_stride();
+    return walk(share_ * split_.share_batches, 1, min(end, span_.tail));
+  }
+
+  /// Returns the total of this thread's column. The whole block must call this.
+  __device__ __forceinline__ Total reduce(const Walk& walk) const {
+    Tally<A, V> tally;
+    reduce_packs<V>(elements_, walk, tally, [&] {
+      if constexpr (Pass::kBackward) spread([&] { return pass_.prior(cell()); }, tally.lane);
+    });
+    Total total = gather(tally);
+    for_each_stray([&](int64_t at) {
+      const auto prior = Pass::kBackward ? by_column()[slot_of_column()] : Coefficients<A>{};
+      total = merge(total, total_of_stray(elements_, prior, at));
+    });
+    return total;
+  }
+
+  /// `coefficients` gives those of this thread's column. The whole block must call this.
+  template <class Prepare, class Get>
+  __device__ __forceinline__ void apply(const Walk& walk, const Prepare& prepare,
+                                        const Get& coefficients) const {
+    Coefficients<A> lanes[V];
+    apply_packs<V>(elements_, walk, lanes, [&] {
+      prepare();
+      spread(coefficients, lanes);
+    });
+    for_each_stray([&](int64_t at) { apply_to_stray(elements_, by_column()[slot_of_column()], at); });
+  }
+
+ private:
+  __device__ __forceinline__ int pack_column() const { return threadIdx.x % split_.tile_packs; }
+  __device__ __forceinline__ int64_t folded_column() const { return first_pack_ * V + threadIdx.x; }
+  __device__ __forceinline__ int64_t row_stride() const {
+    return split_.tile_rows * split_.period * V;
+  }
+
+  __device__ __forceinline__ int64_t column_in_slab() const {
+    return (span_.body - span_.begin + folded_column()) % pass_.problem.width;
+  }
+
+  __device__ __forceinline__ Walk walk(int64_t first_batch, int64_t every, int64_t end) const {
+    const int row = threadIdx.x / split_.tile_packs;
+    const bool idle = row >= split_.tile_rows || pack_column() >= packs_;
+    const int64_t batch = kBatch * row_stride();
+    const int64_t begin = span_.body + (row * split_.period + first_pack_ + pack_column()) * V;
+    return {begin + first_batch * batch, idle ? 0 : end, row_stride(), every * batch};
+  }
+
+  // Strays continue the matrix: those at the front end row -1, those at the back follow its end.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_stray(const Visit& visit) const {
+    if (V == 1 || split_.fold == 1 || share_ > 0 || !has_column()) return;
+    const int64_t row = split_.period * V;
+    const int64_t top = span_.body + folded_column();
+    const int64_t last = top + (span_.tail - span_.body) / row * row;
+#pragma unroll 1
+    for (int side = 0; side < 2; ++side) {
+      const int64_t at = side == 0 ? top - row : last;
+      if (side == 0 ? at >= span_.begin : at >= span_.tail && at < span_.end) visit(at);
+    }
+  }
+
+  // Indexed [lane][pack], so that a warp reads one lane without bank conflicts.
+  static __device__ __forceinline__ Coefficients<A>* by_column() {
+    __shared__ Coefficients<A> coefficients[kMaxColumns];
+    return coefficients;
+  }
+  __device__ __forceinline__ int slot_of_column() const {
+    return threadIdx.x % V * kMaxTilePacks + threadIdx.x / V;
+  }
+
+  // From the threads that look after the columns to those that stream them.
+  template <class Get>
+  __device__ __forceinline__ void spread(const Get& get, Coefficients<A> (&lanes)[V]) const {
+    if (has_column()) by_column()[slot_of_column()] = get();
+    __syncthreads();
+    for (int i = 0; i < V; ++i) lanes[i] = by_column()[i * kMaxTilePacks + pack_column()];
+  }
+
+  // The other way. As many threads as the block can spare merge a column's rows.
+  __device__ __forceinline__ Total gather(const Tally<A, V>& tally) const {
+    __shared__ Total by_thread[V][kThreads + 1];
+    __shared__ Total totals[kMaxColumns];
+    for (int i = 0; i < V; ++i) by_thread[i][threadIdx.x] = tally.template total<Total>(i);
+    __syncthreads();
+
+    const int helper_bits = min(5, __clz(packs_ * V - 1) - __clz(kThreads - 1));
+    const int helpers = 1 << helper_bits, helper = threadIdx.x & (helpers - 1);
+    const int column = threadIdx.x >> helper_bits;
+    const auto tile_packs = static_cast<int>(split_.tile_packs);
+    Total total{};
+    if (column < packs_ * V) {
+      for (int row = helper; row < split_.tile_rows; row += helpers) {
+        total = merge(total, by_thread[column % V][row * tile_packs + column / V]);
+      }
+    }
+    total = cuda::reduce_lanes(total, helpers);
+    if (column < packs_ * V && helper == 0) totals[column] = total;
+    __syncthreads();
+    return has_column() ? totals[threadIdx.x] : Total{};
+  }
+
+  const Pass& pass_;
+  const ColumnSplit& split_;
+  E elements_;
+  unsigned slab_, share_;
+  int64_t first_pack_;
+  int packs_;
+  Span span_;
+};
+
+}  // namespace ridgeline::norm

@@ -1,0 +1,119 @@
+// Turns a plan into launches.
+#pragma once
+
+#include "cuda/launch.cuh"
+#include "norm/cuda/columns.cuh"
+#include "norm/cuda/merge.cuh"
+#include "norm/cuda/resident.cuh"
+#include "norm/cuda/rows.cuh"
+#include "norm/cuda/run.h"
+
+namespace ridgeline::norm {
+
+template <class T, class Pass>
+struct GpuRun {
+  Pass pass;
+  const Plan& plan;
+  cuda::Launcher& launcher;
+
+  void run() {
+    clear_mask();
+    // Misaligned tensors and float64 get the fewest kernels that will do.
+    using General = Elements<T, Pass, AnyFusion>;
+    if (plan.pack == 1) return run_in_stages<General, 1>();
+    if constexpr (std::is_same_v<T, double>) {
+      run_in_stages<General, kFullPack<T>>();
+    } else {
+      with_fusion(pass, [&]<class Fusion>(Fusion) {
+        using E = Elements<T, Pass, Fusion>;
+        if (run_in_one_kernel<E>()) return merge(false, true);
+        run_in_stages<E, kFullPack<T>>();
+      });
+    }
+  }
+
+ private:
+  bool reads_columns() const { return plan.strategy == Strategy::columns; }
+
+  // Strays set their bits one at a time, and nothing else writes the padding.
+  void clear_mask() {
+    if constexpr (!Pass::kBackward) {
+      const Problem& problem = pass.problem;
+      const int64_t bytes = mask_bytes(problem.size(), problem.dtype);
+      const int64_t span = reads_columns() ? problem.slab_size() : int64_t{problem.run};
+      const bool strays = plan.strategy != Strategy::tile && span % plan.pack != 0;
+      if (pass.mask != nullptr && (strays || bytes * plan.pack != problem.size())) {
+        launcher.fill(pass.mask, 0, bytes);
+      }
+    }
+  }
+
+  template <class E>
+  bool run_in_one_kernel() {
+    if (plan.strategy == Strategy::resident) return run_resident<E>();
+    if (plan.strategy != Strategy::tile) return false;
+    const ColumnSplit& split = plan.reduce_columns;
+    launcher.launch(normalise_tile<E>, {split.blocks(pass.problem), kThreads}, pass, split);
+    return true;
+  }
+
+  template <class E>
+  bool run_resident() {
+    const ResidentSplit& split = plan.resident;
+    const cuda::Grid grid{split.blocks, split.rows.lanes, split.shared_bytes};
+    pass.parts = split.rows.parts(pass.problem);
+    const int64_t pieces = pass.problem.cells() * pass.parts;
+    if (split.team == 1) {
+      launcher.launch(normalise_resident<E>, grid, pass, split, pieces);
+      return true;
+    }
+    auto* mailboxes = static_cast<typename Pass::Total*>(pass.partials) + pieces;
+    launcher.fill(mailboxes, cuda::kEmptyMailboxByte, pieces * sizeof(*mailboxes));
+    if (launcher.launch_together(normalise_resident<E>, grid, pass, split, pieces)) return true;
+    pass.parts = plan.reduce_rows.parts(pass.problem);
+    return false;
+  }
+
+  template <class E, int V>
+  void run_in_stages() {
+    using Reducing = typename E::Reducing;
+    if (plan.stages.reduce) {
+      launch_stage(reduce_rows<Reducing, V>, plan.reduce_rows, reduce_columns<Reducing, V>,
+                   plan.reduce_columns);
+    }
+    // Backward's finishing jobs need only the partial results; forward's need the statistics.
+    merge(plan.stages.merge, Pass::kBackward);
+    if (plan.stages.apply) {
+      launch_stage(apply_rows<E, V>, plan.apply_rows, apply_columns<E, V>,
+                   plan.apply_columns);
+    }
+    merge(false, !Pass::kBackward);
+  }
+
+  void launch_stage(auto row_kernel, const RowSplit& rows, auto column_kernel,
+                    const ColumnSplit& columns) {
+    if (reads_columns()) {
+      launcher.launch(column_kernel, {columns.blocks(pass.problem), kThreads}, pass, columns);
+    } else {
+      const int64_t pieces = pass.problem.cells() * rows.parts(pass.problem);
+      launcher.launch(row_kernel, {ceil_div(pieces * rows.lanes, kThreads), kThreads}, pass, rows,
+                      pieces);
+    }
+  }
+
+  void merge(bool statistics, bool finishing) {
+    const Jobs first{statistics ? pass.problem.statistics() : 0,
+                     lanes_for_terms(pass.problem.group_size * pass.parts)};
+    const Jobs second{finishing ? pass.finish_jobs() : 0, lanes_for_terms(pass.finish_terms(0))};
+    launcher.launch(merge_and_finish<Pass>, {first.blocks() + second.blocks(), kThreads}, pass,
+                    first, second);
+  }
+};
+
+template <class T, class AnyCall>
+void run_on_gpu(const AnyCall& call, const Plan& plan, int device, void* stream) {
+  cuda::Launcher launcher(device, stream, plan.chained);
+  GpuRun<T, PassFor<T, AnyCall>>{{call}, plan, launcher}.run();
+}
+
+}  // namespace ridgeline::norm

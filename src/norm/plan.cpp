@@ -1,0 +1,215 @@
+#include "norm/plan.h"
+
+#include <bit>
+#include <numeric>
+#include <optional>
+
+#include "core/text.h"
+
+namespace ridgeline::norm {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr int kLinePacks = 128 / kPackBytes;
+// More values per accumulator would cost digits.
+constexpr int kMaxPacksPerThread = 256;
+
+int power_of_two_within(int64_t wanted, int least, int most) {
+  return static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<int64_t>(wanted, least, most)));
+}
+
+struct Planner {
+  const Problem& problem;
+  const Gpu& gpu;
+  const Tuning& tuning;
+  bool backward;
+  int pack;
+
+  int64_t run_packs() const { return std::max<int64_t>(problem.run / pack, 1); }
+  int64_t wave() const { return int64_t{gpu.multiprocessors} * blocks_per_multiprocessor(backward); }
+  bool forces(Strategy strategy) const { return tuning.forced == strategy; }
+
+  bool prefers_columns() const {
+    if (forces(Strategy::columns) || forces(Strategy::tile)) return true;
+    if (tuning.forced) return false;
+    // Each column has a partial result, which only enough repeats pay for.
+    const bool short_runs = problem.run * element_bytes(problem.dtype) < tuning.short_run_bytes;
+    return problem.run == 1 || (short_runs && problem.repeats >= 16);
+  }
+
+  // Equal pieces of whole cache lines.
+  RowSplit cut_runs(int lanes, int64_t most_packs) const {
+    const int64_t even = ceil_div(run_packs(), ceil_div(run_packs(), most_packs));
+    const int64_t packs = round_up(even, kLinePacks);
+    return {lanes, ceil_div(run_packs(), packs), packs * pack};
+  }
+
+  RowSplit rows(int packs_per_thread) const {
+    const int lanes = power_of_two_within(2 * run_packs() / kBatch, 2, kWarp);
+    // A small tensor is spread thinner, to fill the card.
+    const int64_t to_fill = ceil_div(problem.size() / pack, wave() * kThreads);
+    return cut_runs(lanes, lanes * std::min<int64_t>(packs_per_thread, round_up(to_fill + 1, kBatch)));
+  }
+
+  int fold() const { return pack / static_cast<int>(std::gcd(int64_t{problem.width}, pack)); }
+  int64_t period() const { return problem.width * fold() / pack; }
+
+  ColumnSplit whole_columns(int64_t tile_packs) const {
+    const int tile_rows = static_cast<int>(kThreads / tile_packs);
+    return {.period = period(),
+            .fold = fold(),
+            .tile_packs = tile_packs,
+            .tile_rows = tile_rows,
+            .tiles = ceil_div(period(), tile_packs),
+            .shares = 1,
+            .share_batches = ceil_div(ceil_div(problem.repeats, fold()), int64_t{tile_rows} * kBatch)};
+  }
+
+  // The widest tile that leaves no ragged last one, but at least a cache line.
+  ColumnSplit tiled_columns(int widest) const {
+    if (period() <= widest) return whole_columns(period());
+    while (widest / 2 >= kLinePacks && period() % widest != 0) widest /= 2;
+    return whole_columns(widest);
+  }
+
+  static ColumnSplit shared_out(ColumnSplit split, int64_t batches) {
+    split.shares = ceil_div(split.share_batches, batches);
+    split.share_batches = batches;
+    return split;
+  }
+
+  ColumnSplit reduce_columns() const {
+    const ColumnSplit split = tiled_columns(tuning.column_reduce_width);
+    // Whole waves of blocks, as few as accuracy allows.
+    const int64_t per_wave = std::max<int64_t>(wave() / split.blocks(problem), 1);
+    const int64_t least = ceil_div(split.share_batches, kMaxPacksPerThread / kBatch);
+    const int64_t shares = round_up(least, per_wave * tuning.column_waves);
+    return shared_out(split, ceil_div(split.share_batches, shares));
+  }
+
+  ColumnSplit apply_columns() const {
+    const ColumnSplit split = tiled_columns(tuning.column_apply_width);
+    const int64_t to_fill = ceil_div(split.share_batches * split.blocks(problem), wave());
+    return shared_out(split, std::min<int64_t>(tuning.column_apply_batches, to_fill));
+  }
+
+  // One block for all rows of some whole statistics.
+  std::optional<ColumnSplit> tile() const {
+    const int64_t columns = problem.group_size * problem.run;
+    const bool adjacent = problem.group_size == 1 ||
+                          (!problem.channel_major && problem.slots % problem.group_size == 0);
+    const int64_t unit = std::lcm(columns, pack) / pack;
+    if (fold() > 1 || !adjacent || columns > kMaxTileStatistic || unit > kMaxTilePacks) return {};
+
+    // From a cache line down to a sector, until every multiprocessor has a block.
+    ColumnSplit split;
+    for (int packs = kLinePacks; packs >= 2; packs /= 2) {
+      split = whole_columns(std::min(round_up(packs, unit), period()));
+      if (split.blocks(problem) >= gpu.multiprocessors) break;
+    }
+    const int64_t limit = forces(Strategy::tile) ? kMaxPacksPerThread / kBatch : tuning.tile_batches;
+    if (split.share_batches > limit) return {};
+    return split;
+  }
+
+  std::optional<ResidentSplit> resident() const {
+    const int bytes_per_pack = kPackBytes * (backward ? 2 : 1);
+    const int64_t most_packs = tuning.resident_tile_bytes / bytes_per_pack / kLinePacks * kLinePacks;
+    ResidentSplit split{.rows = cut_runs(0, most_packs)};
+    const int64_t packs = split.rows.piece_size / pack;
+    split.shared_bytes = static_cast<int>(packs * bytes_per_pack);
+    split.rows.lanes = power_of_two_within(
+        3 * split.shared_bytes / (2 * tuning.resident_thread_bytes), kWarp, kThreads);
+    split.team = problem.group_size * split.rows.parts(problem);
+
+    // Beside its tile, a block costs the driver's reserve and the reduction's scratch.
+    constexpr int kOverheadBytes = 1024 + 512;
+    const int64_t room = int64_t{gpu.multiprocessors} *
+                         std::min({gpu.shared_bytes / (split.shared_bytes + kOverheadBytes),
+                                   kResidentThreadsPerMultiprocessor / split.rows.lanes,
+                                   gpu.max_blocks});
+    const bool forced = forces(Strategy::resident);
+    const bool large = split.shared_bytes >= tuning.resident_min_bytes;
+    if (split.team == 1) {
+      split.blocks = problem.statistics();
+      if (!forced && !large && split.blocks > room) return {};
+      return split;
+    }
+
+    const int64_t teams = std::min(room / split.team, problem.statistics());
+    if (!gpu.cooperative || teams == 0) return {};
+    // While one team waits another must keep memory busy, and each block reads its team's mail.
+    const bool overlaps = teams > 1 || problem.statistics() == 1;
+    if (!forced && !(large && overlaps && split.team * 32 <= split.shared_bytes)) return {};
+    split.blocks = teams * split.team;
+    split.prefetch_size =
+        static_cast<int>(packs * tuning.resident_prefetch_percent / 100 * pack * tuning.hopper);
+    return split;
+  }
+};
+
+std::string to_string(const RowSplit& split) {
+  return concat(split.pieces, "x", split.piece_size, "/", split.lanes);
+}
+
+std::string to_string(const ColumnSplit& split) {
+  return concat(split.tiles, "x", split.tile_packs, "/", split.shares, "x", split.share_batches);
+}
+
+}  // namespace
+
+Plan make_plan(const Problem& problem, Stages stages, bool aligned, const Gpu& gpu,
+               const Tuning& tuning) {
+  Plan plan;
+  plan.stages = stages;
+  plan.pack = aligned && tuning.vectors != 0 ? kPackBytes / element_bytes(problem.dtype) : 1;
+  plan.chained = gpu.chains_launches && tuning.hopper != 0;
+  if (problem.size() == 0) return plan;
+
+  const Planner planner{problem, gpu, tuning, stages.backward, plan.pack};
+  // The one-kernel strategies are compiled only where speed is expected.
+  const bool fuses = stages.merge && plan.pack > 1 && problem.dtype != DType::float64 &&
+                     !planner.forces(Strategy::rows) && !planner.forces(Strategy::columns);
+  if (planner.prefers_columns()) {
+    const auto tile = fuses ? planner.tile() : std::nullopt;
+    plan.strategy = tile ? Strategy::tile : Strategy::columns;
+    plan.reduce_columns = tile ? *tile : planner.reduce_columns();
+    plan.apply_columns = tile ? *tile : planner.apply_columns();
+    plan.parts = plan.reduce_columns.parts(problem);
+  } else {
+    plan.reduce_rows = planner.rows(tuning.row_reduce_packs);
+    plan.apply_rows = planner.rows(tuning.row_apply_packs);
+    plan.parts = plan.reduce_rows.parts(problem);
+    if (const auto resident = fuses ? planner.resident() : std::nullopt) {
+      plan.strategy = Strategy::resident;
+      plan.resident = *resident;
+      // The mailboxes follow the partial results.
+      plan.parts = std::max(plan.parts, 2 * resident->rows.parts(problem));
+    }
+  }
+  if (!stages.reduce) plan.parts = 0;
+  return plan;
+}
+
+int lanes_for_terms(int64_t terms) {
+  return terms > int64_t{kWarp} * kBatch ? kThreads : power_of_two_within(terms, 1, kWarp);
+}
+
+std::string to_string(const Plan& plan) {
+  const std::string head = concat(name_of(plan.strategy), " pack=", plan.pack);
+  switch (plan.strategy) {
+    case Strategy::rows:
+      return concat(head, " reduce=", to_string(plan.reduce_rows),
+                    " apply=", to_string(plan.apply_rows));
+    case Strategy::columns:
+      return concat(head, " reduce=", to_string(plan.reduce_columns),
+                    " apply=", to_string(plan.apply_columns));
+    case Strategy::tile:
+      return concat(head, " tiles=", to_string(plan.reduce_columns));
+    default:
+      return concat(head, " pieces=", to_string(plan.resident.rows), " team=", plan.resident.team,
+                    " blocks=", plan.resident.blocks, " shared=", plan.resident.shared_bytes);
+  }
+}
+
+}  // namespace ridgeline::norm

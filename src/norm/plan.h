@@ -1,0 +1,46 @@
+#pragma once
+
+#include <string>
+
+#include "core/gpu.h"
+#include "norm/call.h"
+#include "norm/split.h"
+#include "norm/tuning.h"
+
+namespace ridgeline::norm {
+
+/// The resident kernel: a team of blocks holds a statistic's values in shared memory.
+struct ResidentSplit {
+  RowSplit rows;
+  Divisor team;
+  int64_t blocks = 0;
+  int shared_bytes = 0;
+  int prefetch_size = 0;  // elements of a block's next piece
+};
+
+/// How a call runs on a GPU. The members of other strategies are unused, except that `resident`
+/// falls back on `rows` if its blocks cannot all run at once.
+struct Plan {
+  Strategy strategy = Strategy::rows;
+  Stages stages;
+  int pack = 1;  // elements
+  bool chained = false;
+
+  RowSplit reduce_rows, apply_rows;
+  ColumnSplit reduce_columns, apply_columns;  // `tile` uses the first for both
+  ResidentSplit resident;
+
+  /// Room for partial results, per cell.
+  int64_t parts = 0;
+};
+
+/// `aligned`: every large tensor starts on a pack boundary.
+Plan make_plan(const Problem& problem, Stages stages, bool aligned, const Gpu& gpu,
+               const Tuning& tuning);
+
+/// The threads that share a small reduction: up to a warp, or else a block.
+int lanes_for_terms(int64_t terms);
+
+std::string to_string(const Plan& plan);
+
+}  // namespace ridgeline::norm

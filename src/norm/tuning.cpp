@@ -1,0 +1,78 @@
+#include "norm/tuning.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdlib>
+#include <stdexcept>
+
+#include "core/text.h"
+#include "norm/split.h"
+
+namespace ridgeline::norm {
+namespace {
+
+constexpr std::array kStrategyNames{"rows", "columns", "resident", "tile"};
+
+struct Field {
+  std::string_view name;
+  int Tuning::* member;
+  int min, max;
+};
+
+constexpr int kLarge = 1 << 20;
+constexpr Field kFields[] = {
+    {"vectors", &Tuning::vectors, 0, 1},
+    {"hopper", &Tuning::hopper, 0, 1},
+    {"short_run_bytes", &Tuning::short_run_bytes, 0, kLarge},
+    {"row_reduce_packs", &Tuning::row_reduce_packs, 1, kLarge},
+    {"row_apply_packs", &Tuning::row_apply_packs, 1, kLarge},
+    {"column_reduce_width", &Tuning::column_reduce_width, 1, kMaxTilePacks},
+    {"column_apply_width", &Tuning::column_apply_width, 1, kMaxTilePacks},
+    {"column_apply_batches", &Tuning::column_apply_batches, 1, kLarge},
+    {"column_waves", &Tuning::column_waves, 1, kLarge},
+    {"resident_tile_bytes", &Tuning::resident_tile_bytes, 256, kMaxResidentBytes},
+    {"resident_thread_bytes", &Tuning::resident_thread_bytes, 16, kLarge},
+    {"resident_min_bytes", &Tuning::resident_min_bytes, 0, kLarge},
+    {"resident_prefetch_percent", &Tuning::resident_prefetch_percent, 0, 100},
+    {"tile_batches", &Tuning::tile_batches, 0, kLarge},
+};
+
+bool apply_item(std::string_view item, Tuning& tuning) {
+  const auto* strategy = std::ranges::find(kStrategyNames, item);
+  if (strategy != kStrategyNames.end()) {
+    tuning.forced = static_cast<Strategy>(strategy - kStrategyNames.begin());
+    return true;
+  }
+  const auto equals = item.find('=');
+  const Field* field = std::ranges::find(kFields, item.substr(0, equals), &Field::name);
+  if (equals == std::string_view::npos || field == std::end(kFields)) return false;
+  int& value = tuning.*field->member;
+  const auto [stop, error] = std::from_chars(item.begin() + equals + 1, item.end(), value);
+  return error == std::errc{} && stop == item.end() && value >= field->min && value <= field->max;
+}
+
+}  // namespace
+
+const char* name_of(Strategy strategy) { return kStrategyNames.at(static_cast<int>(strategy)); }
+
+Tuning parse_tuning(std::string_view text) {
+  Tuning tuning;
+  while (!text.empty()) {
+    const std::string_view item = text.substr(0, text.find(','));
+    if (!apply_item(item, tuning)) {
+      throw std::invalid_argument(concat(
+          "RIDGELINE_PLAN must list rows, columns, resident, tile or field=value in range, got '",
+          item, "'"));
+    }
+    text.remove_prefix(std::min(text.size(), item.size() + 1));
+  }
+  return tuning;
+}
+
+Tuning tuning_from_environment() {
+  const char* text = std::getenv("RIDGELINE_PLAN");
+  return text != nullptr ? parse_tuning(text) : Tuning{};
+}
+
+}  // namespace ridgeline::norm

@@ -1,0 +1,168 @@
+#include "norm/validate.h"
+
+#include <cmath>
+
+#include "norm/activation.h"
+
+namespace ridgeline::norm {
+namespace {
+
+void check_options(const Checker& check, const NormOptions& options, int64_t channels) {
+  check.require(options.kind <= NormKind::group, "kind is unknown, got ",
+                static_cast<int>(options.kind));
+  check.require(options.activation <= Activation::gelu, "activation is unknown, got ",
+                static_cast<int>(options.activation));
+  check.require(options.eps >= 0, "eps must not be negative, got ", options.eps);
+  check.require(std::isfinite(options.momentum), "momentum must be finite, got ", options.momentum);
+  check.require(std::isfinite(options.negative_slope), "negative_slope must be finite, got ",
+                options.negative_slope);
+  if (options.kind == NormKind::group) {
+    check.require(options.num_groups > 0 && channels % options.num_groups == 0,
+                  "num_groups must be a positive divisor of the input's ", channels,
+                  " channels, got ", options.num_groups);
+    check.require(options.use_input_stats, "use_input_stats must be true, got false");
+  }
+}
+
+// Checks the tensors that come with one input.
+struct Companions {
+  const Checker& check;
+  const ConstTensorView& input;
+  const Problem& problem;
+  const NormOptions& options;
+
+  template <class View>
+  void like_input(const char* name, const View& view) const {
+    check.tensor(name, view, input.sizes, input.dtype);
+  }
+
+  template <class View>
+  void per_channel(const char* name, const View& view, bool may_be_per_sample) const {
+    check.view(name, view);
+    const Dims shared{problem.channels};
+    if (may_be_per_sample && view.sizes != shared) {
+      const Dims per_sample{problem.samples, problem.channels};
+      check.require(view.sizes == per_sample, name, " must have the shape ", shared, " or ",
+                    per_sample, ", got ", view.sizes);
+    } else {
+      check.require(view.sizes == shared, name, " must have the shape ", shared, ", got ",
+                    view.sizes);
+    }
+    check.require(view.dtype == input.dtype || view.dtype == DType::float32, name,
+                  " must be float32 or match the input, which is ", input.dtype, ", got ",
+                  view.dtype);
+  }
+
+  template <class View>
+  void parameter(const char* name, const std::optional<View>& view) const {
+    if (view) per_channel(name, *view, options.kind != NormKind::batch);
+  }
+
+  void gradient(const char* name, const std::optional<TensorView>& view,
+                const std::optional<ConstTensorView>& of) const {
+    if (view && of) return check.tensor(name, *view, of->sizes, of->dtype);
+    parameter(name, view);
+  }
+
+  template <class View>
+  void statistic(const char* name, const View& view) const {
+    check.tensor(name, view, {problem.samples, problem.groups}, wide_dtype(input.dtype));
+  }
+
+  template <class View>
+  void mask(const View& view) const {
+    check.require(is_gate(options.activation), "mask needs the activation relu or leaky_relu");
+    check.tensor("mask", view, {mask_bytes(problem.size(), input.dtype)}, DType::uint8);
+    check.require(problem.size() == 0 || (view.strides[0] == 1 && is_aligned(view.data, 4)),
+                  "mask must be contiguous and aligned to 4 bytes");
+  }
+};
+
+void check_running_statistics(const Companions& with, const NormForwardArgs& args) {
+  const Checker& check = with.check;
+  if (args.running_mean && args.running_var) {
+    check.require(with.options.kind != NormKind::group, "running_mean must be absent");
+    with.per_channel("running_mean", *args.running_mean, false);
+    with.per_channel("running_var", *args.running_var, false);
+  } else {
+    check.require(!args.running_mean && !args.running_var,
+                  "running_mean and running_var must be given together, got only ",
+                  args.running_mean ? "running_mean" : "running_var");
+    check.require(with.options.use_input_stats,
+                  "running_mean and running_var must be given in evaluation, got neither");
+  }
+  if (args.num_batches_tracked) {
+    const Dims one(args.num_batches_tracked->sizes.size(), 1);
+    check.tensor("num_batches_tracked", *args.num_batches_tracked, one, DType::int64);
+  }
+}
+
+}  // namespace
+
+const char* op_name(NormKind kind, bool backward) {
+  if (!backward) return norm_name(kind);
+  if (kind == NormKind::instance) return "instance_norm_backward";
+  return kind == NormKind::batch ? "batch_norm_backward" : "group_norm_backward";
+}
+
+Description validate(const Checker& check, const ConstTensorView& input,
+                     const NormOptions& options) {
+  check.view("input", input);
+  check.require(is_floating(input.dtype),
+                "input must be float16, bfloat16, float32 or float64, got ", input.dtype);
+  check.require(input.sizes.size() >= 2, "input must have the shape (N, C, ...), got ",
+                input.sizes);
+  check_options(check, options, input.sizes[1]);
+  Description description = describe(input, options);
+  const Problem& problem = description.problem;
+  if (options.use_input_stats && options.kind != NormKind::group && problem.size() > 0) {
+    check.require(problem.values_per_statistic() > 1, "input must have more than 1 ",
+                  options.kind == NormKind::batch ? "value per channel" : "spatial element",
+                  " when training, got the shape ", input.sizes);
+  }
+  return description;
+}
+
+Description validate(const Checker& check, const NormForwardArgs& args,
+                     const NormOptions& options) {
+  Description description = validate(check, args.input, options);
+  const Companions with{check, args.input, description.problem, options};
+  with.like_input("output", args.output);
+  with.parameter("weight", args.weight);
+  with.parameter("bias", args.bias);
+  if (args.residual) with.like_input("residual", *args.residual);
+  check_running_statistics(with, args);
+  check.require(args.mean.has_value() == args.variance.has_value(),
+                "mean and variance must be given together");
+  if (args.mean) with.statistic("mean", *args.mean);
+  if (args.variance) with.statistic("variance", *args.variance);
+  if (args.mask) with.mask(*args.mask);
+  check.require(!args.mask || args.residual, "mask needs a residual");
+  return description;
+}
+
+Description validate(const Checker& check, const NormBackwardArgs& args,
+                     const NormOptions& options) {
+  Description description = validate(check, args.input, options);
+  const Companions with{check, args.input, description.problem, options};
+  with.like_input("grad_output", args.grad_output);
+  with.parameter("weight", args.weight);
+  with.parameter("bias", args.bias);
+  with.statistic("mean", args.mean);
+  with.statistic("variance", args.variance);
+  if (args.residual) with.like_input("residual", *args.residual);
+  if (args.mask) with.mask(*args.mask);
+  if (args.grad_input) with.like_input("grad_input", *args.grad_input);
+  with.gradient("grad_weight", args.grad_weight, args.weight);
+  with.gradient("grad_bias", args.grad_bias, args.bias);
+  if (args.grad_residual) with.like_input("grad_residual", *args.grad_residual);
+  if (is_gate(options.activation)) {
+    check.require(args.mask || !(args.residual || args.grad_residual),
+                  "mask must be given where a residual precedes relu or leaky_relu");
+  } else if (options.activation != Activation::none) {
+    check.require(args.residual || !args.grad_residual, "residual must be given for grad_residual");
+  }
+  return description;
+}
+
+}  // namespace ridgeline::norm

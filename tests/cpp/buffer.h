@@ -1,0 +1,86 @@
+// Test memory on either device: poisoned, of exactly the size asked for, between two guard bands.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstring>
+#include <vector>
+
+#include "cuda/runtime.h"
+#include "ridgeline/tensor.h"
+
+#if RIDGELINE_HAS_CUDA
+#include <cuda_runtime.h>
+#endif
+
+namespace ridgeline {
+
+inline bool has_gpu() {
+  int count = 0;
+#if RIDGELINE_HAS_CUDA
+  if (cudaGetDeviceCount(&count) != cudaSuccess) return false;
+#endif
+  return count > 0;
+}
+
+template <class T>
+class Buffer {
+ public:
+  Buffer(Device device, std::size_t count) : device_(device), host_(count + 2 * kGuard) {
+    std::memset(static_cast<void*>(host_.data()), kPoison, bytes());
+#if RIDGELINE_HAS_CUDA
+    if (device.type == DeviceType::cuda) EXPECT_EQ(cudaMalloc(&gpu_, bytes()), cudaSuccess);
+#endif
+    transfer(true);
+  }
+
+  Buffer(Device device, const std::vector<T>& values) : Buffer(device, values.size()) {
+    std::ranges::copy(values, host_.begin() + kGuard);
+    transfer(true);
+  }
+
+  ~Buffer() {
+    transfer(false);
+    const std::vector<unsigned char> intact(kGuard * sizeof(T), kPoison);
+    EXPECT_EQ(std::memcmp(host_.data(), intact.data(), intact.size()), 0) << "underrun";
+    EXPECT_EQ(std::memcmp(&*(host_.end() - kGuard), intact.data(), intact.size()), 0) << "overrun";
+#if RIDGELINE_HAS_CUDA
+    if (gpu_ != nullptr) cudaFree(gpu_);
+#endif
+  }
+
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+
+  T* data() { return (gpu_ != nullptr ? gpu_ : host_.data()) + kGuard; }
+
+  TensorView view(DType dtype, const Dims& sizes, const Dims& strides) {
+    return {data(), dtype, sizes, strides, device_};
+  }
+
+  std::vector<T> values() {
+    transfer(false);
+    return {host_.begin() + kGuard, host_.end() - kGuard};
+  }
+
+ private:
+  static constexpr std::ptrdiff_t kGuard = 256;
+  static constexpr int kPoison = 0xff;  // a NaN in every floating type
+
+  std::size_t bytes() const { return host_.size() * sizeof(T); }
+
+  void transfer([[maybe_unused]] bool to_gpu) {
+#if RIDGELINE_HAS_CUDA
+    if (gpu_ == nullptr) return;
+    EXPECT_EQ(cudaMemcpy(to_gpu ? gpu_ : host_.data(), to_gpu ? host_.data() : gpu_, bytes(),
+                         cudaMemcpyDefault),
+              cudaSuccess);
+#endif
+  }
+
+  Device device_;
+  std::vector<T> host_;
+  T* gpu_ = nullptr;
+};
+
+}  // namespace ridgeline

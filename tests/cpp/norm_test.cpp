@@ -1,0 +1,220 @@
+// The public API with no framework. Small enough to run under compute-sanitizer.
+#include "ridgeline/norm.h"
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <random>
+
+#include "buffer.h"
+#include "core/layout.h"
+#include "core/number.h"
+
+namespace ridgeline {
+namespace {
+
+constexpr double kSlope = 0.25;
+constexpr int64_t kGroups = 3;
+using Values = std::vector<double>;
+
+// leaky_relu(norm(x) * weight + residual) and its gradients in float64, in (N, C, S) order.
+struct Formula {
+  Values y, dx, dweight;
+
+  Formula(NormKind kind, const Dims& sizes, const Values& x, const Values& weight,
+          const Values& residual, Values& dy)
+      : y(x.size()), dx(x.size()), dweight(sizes[1]) {
+    const auto channel = [&](int64_t i) { return i / sizes[2] % sizes[1]; };
+    std::vector<std::vector<int64_t>> members(sizes[0] * sizes[1]);
+    for (int64_t i = 0; i < std::ssize(x); ++i) {
+      const int64_t cell = kind == NormKind::batch ? channel(i) : i / sizes[2];
+      members[kind == NormKind::group ? cell / (sizes[1] / kGroups) : cell].push_back(i);
+    }
+    for (const auto& indices : members) {
+      const auto mean_of = [&](const auto& term) {
+        double sum = 0;
+        for (const int64_t i : indices) sum += term(i);
+        return sum / static_cast<double>(indices.size());
+      };
+      const double mean = mean_of([&](int64_t i) { return x[i]; });
+      const double deviation =
+          std::sqrt(mean_of([&](int64_t i) { return (x[i] - mean) * (x[i] - mean); }) + 1e-5);
+      const auto normal = [&](int64_t i) { return (x[i] - mean) / deviation; };
+      for (const int64_t i : indices) {
+        const double z = normal(i) * weight[channel(i)] + residual[i];
+        if (std::abs(z) < 1e-4) dy[i] = 0;  // either side of the kink would be right
+        y[i] = z > 0 ? z : kSlope * z;
+        dx[i] = dy[i] * (z > 0 ? 1 : kSlope);
+        dweight[channel(i)] += dx[i] * normal(i);
+        dx[i] *= weight[channel(i)];
+      }
+      const double level = mean_of([&](int64_t i) { return dx[i]; });
+      const double along = mean_of([&](int64_t i) { return dx[i] * normal(i); });
+      for (const int64_t i : indices) dx[i] = (dx[i] - level - normal(i) * along) / deviation;
+    }
+  }
+};
+
+template <class T>
+struct Trial {
+  Device device;
+  DType dtype;
+  double rounding;
+  Dims sizes;
+  std::mt19937 random{0};
+
+  Values draw(int64_t count) {
+    std::normal_distribution<float> normal;
+    Values values(count);
+    for (double& value : values) value = widen(narrow<T>(normal(random)));
+    return values;
+  }
+
+  int64_t offset(int64_t i, const Dims& strides) const {
+    return i / sizes[2] / sizes[1] * strides[0] + i / sizes[2] % sizes[1] * strides[1] +
+           i % sizes[2] * strides[2];
+  }
+
+  std::vector<T> laid_out(const Values& values, const Dims& strides) const {
+    std::vector<T> memory(values.size());
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      memory[offset(i, strides)] = narrow<T>(static_cast<Wide<T>>(values[i]));
+    }
+    return memory;
+  }
+
+  void expect(const std::vector<T>& found, const Dims& strides, const Values& expected) const {
+    for (int64_t i = 0; i < std::ssize(expected); ++i) {
+      ASSERT_NEAR(widen(found[offset(i, strides)]), expected[i],
+                  rounding * std::abs(expected[i]) + 1e-5);
+    }
+  }
+
+  // Inputs are in `strides` and results in `result_strides`.
+  void run(NormKind kind, const Dims& strides, const Dims& result_strides) {
+    const int64_t count = element_count(sizes);
+    const Values x = draw(count);
+    const Values weight = draw(sizes[1]);
+    const Values residual = draw(count);
+    Values dy = draw(count);
+    const Formula formula(kind, sizes, x, weight, residual, dy);
+
+    Buffer<T> input(device, laid_out(x, strides));
+    Buffer<T> added(device, laid_out(residual, strides));
+    Buffer<T> grad(device, laid_out(dy, strides));
+    Buffer<T> output(device, count);
+    Buffer<T> grad_input(device, count);
+    Buffer<float> scales(device, std::vector<float>(weight.begin(), weight.end()));
+    Buffer<float> grad_weight(device, weight.size());
+
+    const NormOptions options{.kind = kind,
+                              .num_groups = kGroups,
+                              .activation = Activation::leaky_relu,
+                              .negative_slope = kSlope};
+    NormForwardArgs forward{.input = input.view(dtype, sizes, strides),
+                            .output = output.view(dtype, sizes, result_strides),
+                            .weight = scales.view(DType::float32, {sizes[1]}, {1}),
+                            .residual = added.view(dtype, sizes, strides)};
+    const NormSavedState saved = norm_saved_state(forward.input, true, options);
+    const Dims& shape = saved.statistics_sizes;
+    const int64_t mask_bytes = saved.mask_bytes.value_or(0);
+    Buffer<Wide<T>> mean(device, element_count(shape));
+    Buffer<Wide<T>> variance(device, element_count(shape));
+    Buffer<std::uint8_t> mask(device, mask_bytes);
+    const NormBackwardArgs backward{
+        .grad_output = grad.view(dtype, sizes, strides),
+        .input = forward.input,
+        .weight = forward.weight,
+        .mask = forward.mask.emplace(mask.view(DType::uint8, {mask_bytes}, {1})),
+        .mean = forward.mean.emplace(mean.view(saved.statistics_dtype, shape, {shape[1], 1})),
+        .variance =
+            forward.variance.emplace(variance.view(saved.statistics_dtype, shape, {shape[1], 1})),
+        .grad_input = grad_input.view(dtype, sizes, result_strides),
+        .grad_weight = grad_weight.view(DType::float32, {sizes[1]}, {1})};
+
+    with_workspace(norm_forward_workspace(forward, options),
+                   [&](const Context& context) { norm_forward(forward, options, context); });
+    with_workspace(norm_backward_workspace(backward, options),
+                   [&](const Context& context) { norm_backward(backward, options, context); });
+
+    expect(output.values(), result_strides, formula.y);
+    expect(grad_input.values(), result_strides, formula.dx);
+    const std::vector<float> found = grad_weight.values();
+    for (int64_t c = 0; c < sizes[1]; ++c) ASSERT_NEAR(found[c], formula.dweight[c], 1e-4);
+  }
+
+  template <class Run>
+  void with_workspace(std::size_t bytes, const Run& call) const {
+    Buffer<std::uint8_t> workspace(device, bytes);
+    call({.workspace = workspace.data(), .workspace_bytes = bytes});
+  }
+};
+
+// The parameter is a GPU plan, or "cpu".
+class Norm : public testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override {
+    if (std::string_view(GetParam()) == "cpu") return;
+    if (!has_gpu()) GTEST_SKIP() << "needs a GPU";
+    device_.type = DeviceType::cuda;
+    setenv("RIDGELINE_PLAN", GetParam(), 1);
+  }
+
+  template <class T>
+  void sweep(DType dtype, double rounding) {
+    for (const Dims& sizes : {Dims{8, 24, 200}, Dims{3, 9, 301}}) {
+      Trial<T> trial{device_, dtype, rounding, sizes};
+      for (const auto kind : {NormKind::instance, NormKind::batch, NormKind::group}) {
+        for (const AxisOrder& order : {AxisOrder{0, 1, 2}, AxisOrder{0, 2, 1}, AxisOrder{1, 2, 0}}) {
+          trial.run(kind, dense_strides(sizes, order), dense_strides(sizes, order));
+        }
+      }
+      trial.run(NormKind::group, contiguous_strides(sizes), dense_strides(sizes, {0, 2, 1}));
+    }
+  }
+
+  Device device_;
+};
+
+TEST_P(Norm, Float16) { sweep<Half>(DType::float16, 0x1p-10); }
+TEST_P(Norm, BFloat16) { sweep<BFloat16>(DType::bfloat16, 0x1p-7); }
+TEST_P(Norm, Float32) { sweep<float>(DType::float32, 0x1p-23); }
+TEST_P(Norm, Float64) { sweep<double>(DType::float64, 0); }
+
+INSTANTIATE_TEST_SUITE_P(Plans, Norm,
+                         testing::Values("cpu", "rows,row_reduce_packs=1", "rows,vectors=0",
+                                         "columns,column_reduce_width=3", "columns,vectors=0,hopper=0",
+                                         "resident", "resident,resident_tile_bytes=256", "tile"));
+
+TEST(NormErrors, NothingIsWrittenWithTooLittleWorkspace) {
+  Buffer<float> x({}, {1, 2, 3, 4});
+  Buffer<float> y({}, {5, 5, 5, 5});
+  const NormForwardArgs args{.input = x.view(DType::float32, {1, 1, 4}, {4, 4, 1}),
+                             .output = y.view(DType::float32, {1, 1, 4}, {4, 4, 1})};
+  EXPECT_THROW(norm_forward(args, {}, {}), std::invalid_argument);
+  EXPECT_EQ(y.values(), std::vector<float>(4, 5));
+}
+
+TEST(NormErrors, MalformedViewsAreNamed) {
+  Buffer<float> x({}, 8);
+  const TensorView good = x.view(DType::float32, {1, 2, 4}, {8, 4, 1});
+  const auto message = [&](const auto& spoil) -> std::string {
+    NormForwardArgs args{.input = good, .output = good};
+    spoil(args.output);
+    try {
+      norm_forward_workspace(args, {});
+    } catch (const std::invalid_argument& error) {
+      return error.what();
+    }
+    return "no error";
+  };
+  EXPECT_EQ(message([](auto& view) { view.data = nullptr; }),
+            "instance_norm: output must have data, got a null pointer");
+  EXPECT_EQ(message([](auto& view) { view.strides = {1}; }),
+            "instance_norm: output must have a stride per axis, got (1,) for the shape (1, 2, 4)");
+  EXPECT_EQ(message([](auto& view) { view.device.type = DeviceType::cuda; }),
+            "instance_norm: output must be on cpu, got cuda:0");
+}
+
+}  // namespace
+}  // namespace ridgeline

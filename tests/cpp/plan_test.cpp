@@ -1,0 +1,116 @@
+// Plans are pure functions, so all of this runs without a GPU.
+#include "norm/plan.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+namespace ridgeline::norm {
+namespace {
+
+Gpu h100() { return {"H100", 90, 132, 228 * 1024, 32, true, true}; }
+Gpu a10() { return {"A10", 86, 72, 100 * 1024, 16, true, false}; }
+
+constexpr Stages kForward{.reduce = true, .merge = true, .apply = true};
+constexpr Stages kBackward{.backward = true, .reduce = true, .merge = true, .apply = true};
+
+Problem problem_of(NormKind kind, const Dims& sizes, const AxisOrder& order, int64_t groups = 1) {
+  const ConstTensorView input{nullptr, DType::float16, sizes, dense_strides(sizes, order)};
+  return describe(input, {.kind = kind, .num_groups = groups}).problem;
+}
+
+Strategy strategy_of(const Problem& problem, const Gpu& gpu = h100(), bool aligned = true) {
+  return make_plan(problem, kBackward, aligned, gpu, {}).strategy;
+}
+
+TEST(Problem, LayoutsCollapse) {
+  const auto form = [](NormKind kind, const AxisOrder& order) {
+    const Problem p = problem_of(kind, {2, 3, 5, 7}, order);
+    return Dims{p.slabs, p.repeats, p.slots, p.run};
+  };
+  EXPECT_EQ(form(NormKind::instance, {0, 1, 2, 3}), (Dims{1, 1, 6, 35}));
+  EXPECT_EQ(form(NormKind::instance, {0, 3, 2, 1}), (Dims{2, 35, 3, 1}));
+  EXPECT_EQ(form(NormKind::instance, {1, 2, 3, 0}), (Dims{3, 35, 2, 1}));
+  EXPECT_EQ(form(NormKind::batch, {0, 1, 2, 3}), (Dims{1, 2, 3, 35}));
+  EXPECT_EQ(form(NormKind::batch, {0, 2, 3, 1}), (Dims{1, 70, 3, 1}));
+  EXPECT_EQ(form(NormKind::batch, {1, 2, 3, 0}), (Dims{1, 1, 3, 70}));
+}
+
+TEST(Plan, StrategyFollowsLayoutSizeAndCard) {
+  const Problem volume = problem_of(NormKind::instance, {2, 32, 1 << 21}, {0, 1, 2});
+  EXPECT_EQ(strategy_of(volume), Strategy::resident);
+  EXPECT_EQ(strategy_of(volume, a10()), Strategy::rows);
+  EXPECT_EQ(strategy_of(volume, h100(), false), Strategy::rows);
+  Gpu uncooperative = h100();
+  uncooperative.cooperative = false;
+  EXPECT_EQ(strategy_of(volume, uncooperative), Strategy::rows);
+
+  const auto instance = NormKind::instance;
+  EXPECT_EQ(strategy_of(problem_of(instance, {2, 32, 1 << 21}, {0, 2, 1})), Strategy::columns);
+  EXPECT_EQ(strategy_of(problem_of(instance, {2, 320, 512}, {0, 2, 1})), Strategy::tile);
+  EXPECT_EQ(strategy_of(problem_of(NormKind::batch, {256, 2048, 49}, {0, 1, 2})), Strategy::columns);
+}
+
+TEST(Plan, OddSizesKeepFullPacks) {
+  for (const AxisOrder& order : {AxisOrder{0, 1, 2}, AxisOrder{0, 2, 1}}) {
+    const Problem problem = problem_of(NormKind::instance, {5, 3, 24001}, order);
+    EXPECT_EQ(make_plan(problem, kForward, true, h100(), {}).pack, 8);
+  }
+}
+
+void expect_covers(const Problem& problem, const Plan& plan, const RowSplit& split) {
+  EXPECT_GE(split.pieces * split.piece_size, problem.run / plan.pack * plan.pack);
+  EXPECT_EQ(split.piece_size % plan.pack, 0);
+}
+
+void expect_covers(const Problem& problem, const Plan& plan, const ColumnSplit& split) {
+  EXPECT_EQ(split.period * plan.pack, problem.width * split.fold);
+  EXPECT_GE(split.tiles * split.tile_packs, split.period);
+  EXPECT_LE(split.tile_packs, kMaxTilePacks);
+  EXPECT_LE(split.tile_packs * split.tile_rows, kThreads);
+  const int64_t rows = split.shares * split.share_batches * split.tile_rows;
+  EXPECT_GE(rows * kBatch * split.fold, problem.repeats);
+}
+
+TEST(Plan, AlwaysCoversTheTensorAndFitsTheCard) {
+  std::mt19937 random(0);
+  const auto size = [&](unsigned bits) { return int64_t{1} + random() % (2U << random() % bits); };
+  const AxisOrder orders[] = {{0, 1, 2}, {0, 2, 1}, {1, 2, 0}};
+  const char* tunings[] = {"", "rows", "columns", "resident", "tile", "vectors=0"};
+  for (int i = 0; i < 20000 && !HasFailure(); ++i) {
+    const int64_t groups = size(5);
+    const Problem problem = problem_of(static_cast<NormKind>(random() % 3),
+                                       {size(8), groups * size(6), size(22)}, orders[i % 3], groups);
+    const Gpu gpu = random() % 2 == 0 ? h100() : a10();
+    const Plan plan = make_plan(problem, random() % 2 == 0 ? kForward : kBackward, true, gpu,
+                                parse_tuning(tunings[random() % std::size(tunings)]));
+    SCOPED_TRACE(to_string(plan));
+    if (plan.strategy == Strategy::columns || plan.strategy == Strategy::tile) {
+      expect_covers(problem, plan, plan.reduce_columns);
+      expect_covers(problem, plan, plan.apply_columns);
+      continue;
+    }
+    expect_covers(problem, plan, plan.reduce_rows);
+    expect_covers(problem, plan, plan.apply_rows);
+    if (plan.strategy != Strategy::resident) continue;
+    const ResidentSplit& split = plan.resident;
+    expect_covers(problem, plan, split.rows);
+    EXPECT_LE(split.shared_bytes, kMaxResidentBytes);
+    EXPECT_EQ(split.blocks % split.team, 0);
+    if (split.team > 1) {
+      const int64_t together = ceil_div(split.blocks, gpu.multiprocessors);
+      EXPECT_LE(together * (split.shared_bytes + 1024), gpu.shared_bytes);
+      EXPECT_LE(together, gpu.max_blocks);
+    }
+  }
+}
+
+TEST(Tuning, RejectsWhatItDoesNotKnow) {
+  EXPECT_EQ(parse_tuning("tile,tile_batches=7").tile_batches, 7);
+  for (const char* text : {"fast", "vectors", "vectors=", "vectors=2", "vectors=1x", ","}) {
+    EXPECT_THROW(parse_tuning(text), std::invalid_argument) << text;
+  }
+}
+
+}  // namespace
+}  // namespace ridgeline::norm
