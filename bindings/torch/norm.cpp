@@ -1,0 +1,170 @@
+// torch.ops.ridgeline.*: the norms. Autograd and shape functions are in Python.
+#include "ridgeline/norm.h"
+
+#include <torch/csrc/stable/library.h>
+
+#include <vector>
+
+#include "tensors.h"
+
+namespace ridgeline::pytorch {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+
+NormOptions options_of(int64_t kind, int64_t groups, bool use_input_stats, double eps,
+                       int64_t activation, double negative_slope) {
+  return {.kind = static_cast<NormKind>(kind),
+          .num_groups = groups,
+          .use_input_stats = use_input_stats,
+          .momentum = 0,
+          .eps = eps,
+          .activation = static_cast<Activation>(activation),
+          .negative_slope = negative_slope};
+}
+
+// Mean and variance share a tensor, since each one costs host time.
+template <class Void>
+BasicTensorView<Void> half_of(const BasicTensorView<Void>& pair, int index) {
+  if (pair.sizes.size() != 3 || pair.sizes[0] != 2) {
+    throw std::invalid_argument("norm: statistics must have the shape (2, samples, groups)");
+  }
+  using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
+  const int64_t bytes = pair.strides[0] * (pair.dtype == DType::float64 ? 8 : 4);
+  return {static_cast<Byte*>(pair.data) + index * bytes,
+          pair.dtype,
+          {pair.sizes[1], pair.sizes[2]},
+          {pair.strides[1], pair.strides[2]},
+          pair.device};
+}
+
+// Returns the output and then, if `save`, the statistics and any mask.
+Tensors norm_tracking(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                      const MaybeTensor& residual, const MaybeTensor& running_mean,
+                      const MaybeTensor& running_var, const MaybeTensor& num_batches_tracked,
+                      double momentum, int64_t kind, int64_t groups, bool use_input_stats,
+                      double eps, int64_t activation, double negative_slope, bool save) {
+  NormOptions options = options_of(kind, groups, use_input_stats, eps, activation, negative_slope);
+  options.momentum = momentum;
+  const Viewer view{norm_name(options.kind)};
+  NormForwardArgs args{.input = view.read("input", input),
+                       .weight = view.read("weight", weight),
+                       .bias = view.read("bias", bias),
+                       .residual = view.read("residual", residual),
+                       .running_mean = view.write("running_mean", running_mean),
+                       .running_var = view.write("running_var", running_var),
+                       .num_batches_tracked = view.write("num_batches_tracked", num_batches_tracked)};
+  const Device device = args.input.device;
+
+  Tensors results{empty_like(input)};
+  args.output = view.write("output", results.back());
+  if (save) {
+    const NormSavedState saved = norm_saved_state(args.input, residual.has_value(), options);
+    const Dims& sizes = saved.statistics_sizes;
+    results.push_back(empty({2, sizes[0], sizes[1]}, saved.statistics_dtype, device));
+    const TensorView statistics = view.write("statistics", results.back());
+    args.mean = half_of(statistics, 0);
+    args.variance = half_of(statistics, 1);
+    if (saved.mask_bytes) {
+      results.push_back(empty({*saved.mask_bytes}, DType::uint8, device));
+      args.mask = view.write("mask", results.back());
+    }
+  }
+  norm_forward(args, options, CallScope(device, norm_forward_workspace(args, options)).context());
+  return results;
+}
+
+// With no momentum and no counter, nothing is written to the arguments.
+Tensors norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+             const MaybeTensor& residual, const MaybeTensor& running_mean,
+             const MaybeTensor& running_var, int64_t kind, int64_t groups, bool use_input_stats,
+             double eps, int64_t activation, double negative_slope, bool save) {
+  return norm_tracking(input, weight, bias, residual, running_mean, running_var, std::nullopt, 0,
+                       kind, groups, use_input_stats, eps, activation, negative_slope, save);
+}
+
+// Only raises the errors that `norm` would, for callers that go on to compute with plain ops.
+void check_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
+                const MaybeTensor& residual, const MaybeTensor& running_mean,
+                const MaybeTensor& running_var, int64_t kind, int64_t groups, bool use_input_stats,
+                double eps, int64_t activation, double negative_slope) {
+  const NormOptions options =
+      options_of(kind, groups, use_input_stats, eps, activation, negative_slope);
+  const Viewer view{norm_name(options.kind)};
+  NormForwardArgs args{.input = view.read("input", input),
+                       .output = view.write("input", input),
+                       .weight = view.read("weight", weight),
+                       .bias = view.read("bias", bias),
+                       .residual = view.read("residual", residual),
+                       .running_mean = view.write("running_mean", running_mean),
+                       .running_var = view.write("running_var", running_var)};
+  args.output.strides.assign(args.output.sizes.size(), 1);
+  norm_forward_workspace(args, options);
+}
+
+// `wanted` has a bit each for input, weight, bias and residual. Returns their gradients in order.
+Tensors norm_grad(const Tensor& grad_output, const Tensor& input, const MaybeTensor& weight,
+                  const MaybeTensor& bias, const MaybeTensor& residual, const Tensor& statistics,
+                  const MaybeTensor& mask, int64_t kind, int64_t groups, bool use_input_stats,
+                  double eps, int64_t activation, double negative_slope, int64_t wanted) {
+  const NormOptions options =
+      options_of(kind, groups, use_input_stats, eps, activation, negative_slope);
+  const Viewer view{norm_name(options.kind)};
+  const ConstTensorView pair = view.read("statistics", statistics);
+  NormBackwardArgs args{.grad_output = view.read("grad_output", grad_output),
+                        .input = view.read("input", input),
+                        .weight = view.read("weight", weight),
+                        .bias = view.read("bias", bias),
+                        .residual = view.read("residual", residual),
+                        .mask = view.read("mask", mask),
+                        .mean = half_of(pair, 0),
+                        .variance = half_of(pair, 1)};
+  const Device device = args.input.device;
+
+  Tensors results;
+  const auto keep = [&](const Tensor& tensor) {
+    return view.write("gradient", results.emplace_back(tensor));
+  };
+  const auto keep_like = [&](const std::optional<ConstTensorView>& parameter) {
+    if (!parameter) throw std::invalid_argument("norm: an absent parameter has no gradient");
+    return keep(empty(parameter->sizes, parameter->dtype, device));
+  };
+  if ((wanted & 1) != 0) args.grad_input = keep(empty_like(input));
+  if ((wanted & 2) != 0) args.grad_weight = keep_like(args.weight);
+  if ((wanted & 4) != 0) args.grad_bias = keep_like(args.bias);
+  if ((wanted & 8) != 0) args.grad_residual = keep(empty_like(input));
+  norm_backward(args, options, CallScope(device, norm_backward_workspace(args, options)).context());
+  return results;
+}
+
+void implement(torch::stable::detail::StableLibrary& library) {
+  library.impl("norm", TORCH_BOX(&norm));
+  library.impl("norm_tracking", TORCH_BOX(&norm_tracking));
+  library.impl("check_norm", TORCH_BOX(&check_norm));
+  library.impl("norm_grad", TORCH_BOX(&norm_grad));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(ridgeline, library) {
+  const std::string operands = "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, ";
+  const std::string running = "Tensor? running_mean, Tensor? running_var, ";
+  const std::string options =
+      "int kind, int groups, bool use_input_stats, float eps, int activation, float negative_slope";
+  for (const std::string& schema : {
+           "norm(" + operands + running + options + ", bool save) -> Tensor[]",
+           "norm_tracking(" + operands + "Tensor(a!)? running_mean, Tensor(b!)? running_var, " +
+               "Tensor(c!)? num_batches_tracked, float momentum, " + options +
+               ", bool save) -> Tensor[]",
+           "check_norm(" + operands + running + options + ") -> ()",
+           "norm_grad(Tensor grad_output, " + operands + "Tensor statistics, Tensor? mask, " +
+               options + ", int wanted) -> Tensor[]",
+       }) {
+    library.def(schema.c_str());
+  }
+}
+
+STABLE_TORCH_LIBRARY_IMPL(ridgeline, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(ridgeline, CUDA, library) { implement(library); }
+
+}  // namespace ridgeline::pytorch

@@ -1,0 +1,124 @@
+#include "tensors.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <array>
+#include <sstream>
+#include <stdexcept>
+
+namespace ridgeline::pytorch {
+namespace {
+
+// In the order of DType.
+const std::array<std::int32_t, 6>& dtype_codes() {
+  static const std::array codes{aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
+                                aoti_torch_dtype_float32(), aoti_torch_dtype_float64(),
+                                aoti_torch_dtype_int64(),   aoti_torch_dtype_uint8()};
+  return codes;
+}
+
+template <class Got>
+[[noreturn]] void refuse(const char* op, const char* name, const char* expected, const Got& got) {
+  std::ostringstream message;
+  message << op << ": " << name << " must be " << expected << got;
+  throw std::invalid_argument(message.str());
+}
+
+template <class Void, class GetData>
+BasicTensorView<Void> view_of(const char* op, const char* name, const Tensor& tensor,
+                              const GetData& get_data) {
+  std::int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  const auto* found = std::ranges::find(dtype_codes(), code);
+  if (found == dtype_codes().end()) {
+    refuse(op, name, "float16, bfloat16, float32 or float64, got ", tensor.scalar_type());
+  }
+  const bool cuda = tensor.is_cuda();
+  if (!cuda && !tensor.is_cpu()) refuse(op, name, "on the CPU or a CUDA device", "");
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  return {get_data(), static_cast<DType>(found - dtype_codes().begin()),
+          Dims(sizes.begin(), sizes.end()), Dims(strides.begin(), strides.end()),
+          cuda ? Device{DeviceType::cuda, tensor.get_device_index()} : Device{}};
+}
+
+// The stable ABI reports only that an allocation failed. Python turns this text back into
+// torch.OutOfMemoryError.
+[[noreturn]] void out_of_memory(std::size_t bytes) {
+  throw std::runtime_error("ridgeline: out of memory, tried to allocate " + std::to_string(bytes) +
+                           " bytes");
+}
+
+// Only CUDA builds of PyTorch have this function, so it cannot be linked.
+void* current_stream(int device) {
+  using Getter = AOTITorchError (*)(std::int32_t, void**);
+  static const auto getter = reinterpret_cast<Getter>(dlsym(
+      dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
+  if (getter == nullptr) throw std::runtime_error("ridgeline: this PyTorch has no CUDA streams");
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(getter(device, &stream));
+  return stream;
+}
+
+class TorchThreads final : public ThreadPool {
+  void parallel_for(std::int64_t count, std::int64_t grain, const Body& body) override {
+    torch::stable::parallel_for(0, count, grain, body);
+  }
+};
+
+}  // namespace
+
+ConstTensorView Viewer::read(const char* name, const Tensor& tensor) const {
+  return view_of<const void>(op, name, tensor, [&] { return tensor.const_data_ptr(); });
+}
+
+TensorView Viewer::write(const char* name, const Tensor& tensor) const {
+  return view_of<void>(op, name, tensor, [&] { return tensor.mutable_data_ptr(); });
+}
+
+std::optional<ConstTensorView> Viewer::read(const char* name, const MaybeTensor& tensor) const {
+  return tensor ? std::optional(read(name, *tensor)) : std::nullopt;
+}
+
+std::optional<TensorView> Viewer::write(const char* name, const MaybeTensor& tensor) const {
+  return tensor ? std::optional(write(name, *tensor)) : std::nullopt;
+}
+
+Tensor empty(const Dims& sizes, DType dtype, Device device) {
+  const Dims strides = contiguous_strides(sizes);
+  const std::int32_t code = dtype_codes().at(static_cast<int>(dtype));
+  const bool cuda = device.type == DeviceType::cuda;
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), code,
+                               cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
+                               device.index, &handle) != AOTI_TORCH_SUCCESS) {
+    out_of_memory(sizes.front() * strides.front() * aoti_torch_dtype_element_size(code));
+  }
+  return Tensor(handle);
+}
+
+Tensor empty_like(const Tensor& tensor) {
+  try {
+    return torch::stable::empty_like(tensor);
+  } catch (const std::exception&) {
+    out_of_memory(tensor.numel() * tensor.element_size());
+  }
+}
+
+CallScope::CallScope(Device device, std::size_t workspace_bytes) {
+  static TorchThreads threads;
+  context_.threads = &threads;
+  if (device.type == DeviceType::cuda) {
+    guard_.emplace(device.index);
+    context_.stream = current_stream(device.index);
+  }
+  if (workspace_bytes > 0) {
+    workspace_ = empty({static_cast<std::int64_t>(workspace_bytes)}, DType::uint8, device);
+    context_.workspace = workspace_->mutable_data_ptr();
+    context_.workspace_bytes = workspace_bytes;
+  }
+}
+
+}  // namespace ridgeline::pytorch

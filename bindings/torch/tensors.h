@@ -1,0 +1,43 @@
+// PyTorch's tensors, allocator, stream and threads, as the core wants them.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+
+#include "ridgeline/context.h"
+#include "ridgeline/tensor.h"
+
+namespace ridgeline::pytorch {
+
+using Tensor = torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+/// Makes views for one op, whose name its errors carry.
+struct Viewer {
+  const char* op;
+
+  ConstTensorView read(const char* name, const Tensor& tensor) const;
+  TensorView write(const char* name, const Tensor& tensor) const;
+  std::optional<ConstTensorView> read(const char* name, const MaybeTensor& tensor) const;
+  std::optional<TensorView> write(const char* name, const MaybeTensor& tensor) const;
+};
+
+Tensor empty(const Dims& sizes, DType dtype, Device device);
+Tensor empty_like(const Tensor& tensor);
+
+/// Selects a device, and holds a workspace on it, for the length of one call.
+class CallScope {
+ public:
+  CallScope(Device device, std::size_t workspace_bytes);
+
+  const Context& context() const { return context_; }
+
+ private:
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
+  MaybeTensor workspace_;
+  Context context_;
+};
+
+}  // namespace ridgeline::pytorch

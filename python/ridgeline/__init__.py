@@ -1,0 +1,26 @@
+"""Fused instance, batch and group norm at memory speed.
+
+Importing this package loads no framework: each name below does so on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+__all__ = ["accelerate", "compat", "explain", "functional", "nn", "restore"]
+
+if TYPE_CHECKING:
+    from ridgeline import compat, functional, nn
+    from ridgeline._accelerate import accelerate, explain, restore
+
+
+def __getattr__(name: str) -> object:
+    if name in ("compat", "functional", "nn"):
+        return importlib.import_module(f"ridgeline.{name}")
+    if name in __all__:
+        return getattr(importlib.import_module("ridgeline._accelerate"), name)
+    raise AttributeError(f"module 'ridgeline' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,101 @@
+"""Puts recompiled methods on a module. They are instance attributes, so its class is untouched."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import nn
+
+from ridgeline._accelerate.known import OPEN_FORWARD
+from ridgeline._accelerate.source import recompile
+
+_INSTALLED = "_ridgeline_methods"
+
+
+def _reachable_methods(kind: type) -> list[str]:
+    """`forward`, and the methods that it may call on the same module."""
+    names = ["forward"]
+    for name in names:
+        function = inspect.getattr_static(kind, name)
+        if isinstance(function, FunctionType):
+            names += [
+                other
+                for other in inspect.unwrap(function).__code__.co_names
+                if isinstance(inspect.getattr_static(kind, other, None), FunctionType)
+                and not hasattr(nn.Module, other)
+                and other not in names
+            ]
+    return names
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why nothing is fused in this module's own code."""
+    if installed_methods(module):
+        return None
+    name = f"{type(module).__name__}.forward"
+    function = inspect.getattr_static(type(module), "forward")
+    if "forward" in vars(module) or not isinstance(function, FunctionType):
+        return f"{name} has been replaced"
+    recompiled = recompile(function, "forward")
+    return f"{name} {recompiled if isinstance(recompiled, str) else 'was not accelerated'}"
+
+
+def installed_methods(module: nn.Module) -> list[str]:
+    """Those that nothing has overwritten since."""
+    own = vars(module)
+    return [name for name, method in own.get(_INSTALLED, {}).items() if own.get(name) is method]
+
+
+def install(module: nn.Module, names: Iterable[str] | None = None) -> None:
+    own = vars(module)
+    methods = {}
+    for name in _reachable_methods(type(module)) if names is None else names:
+        function = inspect.getattr_static(type(module), name, None)
+        if name in own or not isinstance(function, FunctionType):
+            continue
+        recompiled = recompile(function, name)
+        if not isinstance(recompiled, str):
+            methods[name] = MethodType(recompiled.closed, module)
+            if name == "forward":
+                own[OPEN_FORWARD] = tuple(recompiled)
+    if methods:
+        own.update(methods)
+        own[_INSTALLED] = own.get(_INSTALLED, {}) | methods
+        # A copy of `__dict__` would leave the methods bound to this module.
+        own["__reduce_ex__"] = functools.partial(_reduce, module)
+        own["_replicate_for_data_parallel"] = functools.partial(_replicate, module)
+
+
+def _our_attributes(module: nn.Module) -> list[str]:
+    extras = [_INSTALLED, OPEN_FORWARD, "__reduce_ex__", "_replicate_for_data_parallel"]
+    return installed_methods(module) + extras if _INSTALLED in vars(module) else []
+
+
+def uninstall(module: nn.Module) -> None:
+    for name in _our_attributes(module):
+        vars(module).pop(name, None)
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
+    uninstall(replica)
+    install(replica, installed_methods(module))
+    return replica
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """Pickles and copies hold the plain module, and the names of the methods to recompile."""
+    create, arguments, *rest = type(module).__reduce_ex__(module, protocol)
+    if rest and isinstance(rest[0], dict):
+        ours = _our_attributes(module)
+        rest[0] = {name: value for name, value in rest[0].items() if name not in ours}
+    return rebuild, (create, arguments, installed_methods(module)), *rest
+
+
+def rebuild(create: Callable[..., nn.Module], arguments: Any, names: list[str]) -> nn.Module:
+    """Pickles name this function, so it must keep its name and place."""
+    module = create(*arguments)
+    install(module, names)
+    return module

@@ -1,0 +1,105 @@
+"""Walks a model, and decides which modules to change."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from ridgeline._accelerate import known
+from ridgeline._accelerate.install import install, uninstall
+from ridgeline._accelerate.swap import is_norm, swap, unswap
+from ridgeline._norm.layer import FusedNorm
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def accelerate(
+    model: Model, *, memory_format: torch.memory_format | None = None, exclude: Iterable[str] = ()
+) -> Model:
+    """Swaps the model's norms for Ridgeline's, in place, and fuses what follows where that is safe.
+
+    The model keeps its class, `state_dict` keys, parameters, hooks and results. `memory_format`
+    converts it as `model.to` does. The modules named in `exclude`, as `named_modules` names them,
+    are left alone with all that they contain.
+    """
+    check_model("accelerate", model)
+    excluded = _excluded(model, exclude)
+    if memory_format is not None:
+        _convert(model, memory_format)
+    for module in excluded:
+        _restore(module)
+        vars(module)[known.EXCLUDED] = True
+    modules = [module for module in model.modules() if module not in excluded]
+    for module in modules:
+        vars(module).pop(known.EXCLUDED, None)
+        if is_norm(module):
+            swap(module)
+    for module in modules:
+        if not is_norm(module) and any(_may_end_in_norm(child) for child in callable_children(module)):
+            install(module)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undoes `accelerate`, in place. Layers that were built from `ridgeline.nn` stay."""
+    check_model("restore", model)
+    for module in model.modules():
+        _restore(module)
+    return model
+
+
+def check_model(function: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def callable_children(module: nn.Module) -> Iterator[nn.Module]:
+    """The children, with lists and dicts opened: they have no `forward`, so the owner calls in."""
+    for child in module._modules.values():
+        if child is not None and type(child).forward is nn.Module.forward:
+            yield from callable_children(child)
+        elif child is not None:
+            yield child
+
+
+def _may_end_in_norm(module: nn.Module) -> bool:
+    """A guess. A wrong one costs a fusion or a needless rewrite, never a result."""
+    if isinstance(module, FusedNorm):
+        return True
+    children = [c for c in callable_children(module) if not isinstance(c, known.TRANSPARENT)]
+    return bool(children) and _may_end_in_norm(children[-1])
+
+
+def _restore(module: nn.Module) -> None:
+    vars(module).pop(known.EXCLUDED, None)
+    uninstall(module)
+    unswap(module)
+
+
+def _excluded(model: nn.Module, names: Iterable[str]) -> set[nn.Module]:
+    by_name = dict(model.named_modules(remove_duplicate=False))
+    modules: set[nn.Module] = set()
+    for name in [names] if isinstance(names, str) else names:
+        if not isinstance(name, str):
+            raise TypeError(f"accelerate: exclude must hold names, got {type(name).__name__}")
+        if name not in by_name:
+            raise ValueError(f"accelerate: exclude must name modules of the model, got {name!r}")
+        modules.update(by_name[name].modules())
+    return modules
+
+
+def _convert(model: nn.Module, memory_format: torch.memory_format) -> None:
+    if not isinstance(memory_format, torch.memory_format):
+        raise TypeError(
+            f"accelerate: memory_format must be a torch.memory_format, got {memory_format!r}"
+        )
+    # `model.to` would stop halfway at a tensor of the other rank.
+    misfit = {torch.channels_last: 5, torch.channels_last_3d: 4}.get(memory_format)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if not nn.parameter.is_lazy(tensor) and tensor.dim() == misfit:
+            raise ValueError(
+                f"accelerate: memory_format {memory_format} does not fit {name}, which has"
+                f" {misfit} axes"
+            )
+    model.to(memory_format=memory_format)  # type: ignore[call-overload]

@@ -1,0 +1,76 @@
+"""`explain`."""
+
+from torch import nn
+
+from ridgeline._accelerate import install, known, swap
+from ridgeline._accelerate.model import callable_children, check_model
+from ridgeline._norm.layer import FusedNorm, Sighting
+
+
+def explain(model: nn.Module) -> str:
+    """A line per norm: what was done with it, and why not more.
+
+    Fusion is decided at each call, so the fusions and layouts appear once the model has run
+    outside `torch.compile`. The text is for people, and its wording may change.
+    """
+    check_model("explain", model)
+    callers: dict[nn.Module, list[nn.Module]] = {}
+    for module in model.modules():
+        if type(module).forward is not nn.Module.forward:
+            for child in callable_children(module):
+                callers.setdefault(child, []).append(module)
+
+    norms = {name or "(model)": m for name, m in model.named_modules() if swap.is_norm(m)}
+    ours = [norm for norm in norms.values() if isinstance(norm, FusedNorm)]
+    summary = f"{len(norms)} norms: {len(ours)} on Ridgeline's kernels"
+    if any(sightings(norm) for norm in ours):
+        fused = sum(any(s.activation or s.residual for s in sightings(norm)) for norm in ours)
+        summary += f", {fused} fused"
+    elif ours:
+        summary += "; run the model to see the fusions"
+
+    width = max(map(len, norms), default=0)
+    lines = [
+        f"{name:{width}}  {type(norm).__name__}: {_status(norm, callers.get(norm, []))}"
+        for name, norm in norms.items()
+    ]
+    return "\n".join([summary, *lines])
+
+
+def sightings(norm: FusedNorm) -> list[Sighting]:
+    return sorted((Sighting(*seen) for seen in tuple(norm._sightings or ())), key=repr)
+
+
+def _status(norm: nn.Module, callers: list[nn.Module]) -> str:
+    if known.EXCLUDED in vars(norm):
+        return "left alone: it is excluded"
+    if not isinstance(norm, FusedNorm):
+        return f"left alone: {swap.obstacle(norm) or 'it has not been accelerated'}"
+    done = "swapped" if swap.is_swapped(norm) else "built by Ridgeline"
+    obstacle = _standing_obstacle(norm, callers)
+    if seen := sightings(norm):
+        return f"{done}, " + "; ".join(_describe(sighting, obstacle) for sighting in seen)
+    if norm.activation is not None:
+        return f"{done}, fused with {norm.activation}"
+    if obstacle is not None:
+        return f"{done}, alone: {obstacle}"
+    return f"{done}, will take in an add and an activation that follow, where that is safe"
+
+
+def _standing_obstacle(norm: FusedNorm, callers: list[nn.Module]) -> str | None:
+    if known.is_hooked(norm):
+        return "it has hooks"
+    obstacles = [install.obstacle(caller) for caller in callers]
+    if None in obstacles:
+        return None
+    return obstacles[0] if obstacles else "nothing in the model calls it"
+
+
+def _describe(sighting: Sighting, standing_obstacle: str | None) -> str:
+    parts = ["add"] * sighting.residual + ([sighting.activation] if sighting.activation else [])
+    text = f"fused with {' and '.join(parts)}" if parts else "alone"
+    text += f" ({sighting.layout})"
+    if sighting.activation is not None:
+        return text
+    unknown = "it was hooked, or was called from code that is not followed"
+    return f"{text}: {sighting.obstacle or standing_obstacle or unknown}"

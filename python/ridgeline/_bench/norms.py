@@ -1,0 +1,166 @@
+"""One norm and its activation, at shapes from real models."""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from ridgeline._accelerate import accelerate
+from ridgeline._bench import timing
+from ridgeline._bench.result import COMPILED, EAGER, OURS, Result
+
+_ACTIVATIONS = {"none": nn.Identity, "relu": nn.ReLU, "leaky_relu": nn.LeakyReLU, "silu": nn.SiLU}
+
+
+class Block(nn.Module):
+    def __init__(self, norm: nn.Module, activation: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+        self.activation = activation
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        x = self.norm(x)
+        if residual is not None:
+            x += residual
+        x = self.activation(x)
+        return x
+
+
+def make_norm(op: str, shape: tuple[int, ...], dtype: torch.dtype) -> nn.Module:
+    if op == "group":  # PyTorch's wants parameters of the input's dtype
+        return nn.GroupNorm(32, shape[1], dtype=dtype)
+    norm: nn.Module = getattr(nn, f"{op.title()}Norm{len(shape) - 2}d")(shape[1], affine=True)
+    return norm
+
+
+@dataclasses.dataclass(frozen=True)
+class NormWorkload:
+    name: str
+    op: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    layout: str
+    activation: str
+    mode: str = "training"  # or residual, running_statistics, inference
+
+    @property
+    def trains(self) -> bool:
+        return self.mode in ("training", "residual")
+
+    def shrunk(self, elements: int) -> "NormWorkload":
+        """The same channels, with the longest other axis halved until it fits."""
+        shape = list(self.shape)
+        while math.prod(shape) > elements:
+            axis = max((0, *range(2, len(shape))), key=shape.__getitem__)
+            shape[axis] = (shape[axis] + 1) // 2
+        return dataclasses.replace(self, shape=tuple(shape))
+
+    def tensor(self, device: torch.device) -> Tensor:
+        axes = list(range(len(self.shape)))
+        order = {"first": axes, "last": [0, *axes[2:], 1], "chwn": [*axes[1:], 0]}[self.layout]
+        return torch.empty_permuted(self.shape, order, dtype=self.dtype, device=device).normal_()
+
+    def block(self, device: torch.device) -> nn.Module:
+        block = Block(make_norm(self.op, self.shape, self.dtype), _ACTIVATIONS[self.activation]())
+        return block.to(device).train(self.trains)
+
+    def operands(self, device: torch.device) -> tuple[list[Tensor], Tensor]:
+        count = 2 if self.mode == "residual" else 1
+        inputs = [self.tensor(device).requires_grad_(self.trains) for _ in range(count)]
+        return inputs, self.tensor(device)
+
+    def phases(self) -> dict[str, Callable[[nn.Module, list[Tensor], Tensor], object]]:
+        return {"forward": _forward, "step": _step} if self.trains else {"forward": _infer}
+
+    def compile_peer(self, device: torch.device) -> None:
+        block = _compiled(self.block(device))
+        for phase in self.phases().values():
+            phase(block, *self.operands(device))
+
+    def measure(self, device: torch.device, with_compile: bool) -> Result:
+        torch.manual_seed(0)
+        copies = math.ceil(timing.ROTATED_BYTES / (math.prod(self.shape) * self.dtype.itemsize))
+        rotation = [self.operands(device) for _ in range(max(copies, 2))]
+        eager = self.block(device)
+        blocks = {OURS: accelerate(copy.deepcopy(eager)), EAGER: eager}
+        if with_compile:
+            blocks[COMPILED] = _compiled(copy.deepcopy(eager))
+        self._check(blocks[OURS], eager, *rotation[0])
+
+        def time(phase: Callable[..., object], *block: nn.Module) -> float:
+            calls = [functools.partial(phase, *block, *operands) for operands in rotation]
+            return timing.microseconds_per_call(calls, device)
+
+        stream = time(lambda inputs, _: -inputs[0].detach())
+        times = {
+            name: {label: time(phase, block) for label, phase in self.phases().items()}
+            for name, block in blocks.items()
+        }
+        table = "Norm and activation" if self.mode == "training" else "Other modes"
+        setup = dataclasses.asdict(self) | {"dtype": str(self.dtype).removeprefix("torch.")}
+        return Result(self.name, f"{table}, µs", times, stream, setup=setup)
+
+    def _check(self, ours: nn.Module, eager: nn.Module, inputs: list[Tensor], grad: Tensor) -> None:
+        """A wrong kernel must not be timed. The tests hold the strict comparison."""
+        exact = copy.deepcopy(eager).float()
+        wide = [input.detach().float().requires_grad_(self.trains) for input in inputs]
+        pairs = [(ours(*inputs), exact(*wide))]
+        if self.trains:
+            pairs += zip(_step(ours, inputs, grad), _step(exact, wide, grad.float()), strict=True)
+        for found, expected in pairs:
+            error = ((found - expected).norm() / expected.norm()).item()
+            if not error < 1e-2:
+                raise RuntimeError(f"{self.name}: Ridgeline differs from PyTorch by {error:.1e}")
+
+
+def _compiled(block: nn.Module) -> nn.Module:
+    torch.compiler.reset()
+    return torch.compile(block, dynamic=False, fullgraph=True)  # type: ignore[return-value]
+
+
+def _forward(block: nn.Module, inputs: list[Tensor], grad: Tensor) -> object:
+    return block(*inputs).detach()
+
+
+def _infer(block: nn.Module, inputs: list[Tensor], grad: Tensor) -> object:
+    with torch.no_grad():
+        return block(*inputs)
+
+
+def _step(block: nn.Module, inputs: list[Tensor], grad: Tensor) -> tuple[Tensor, ...]:
+    output = block(*inputs)
+    return output.detach(), *torch.autograd.grad(output, [*inputs, *block.parameters()], grad)
+
+
+_F16, _BF16, _F32 = torch.float16, torch.bfloat16, torch.float32
+# fmt: off
+WORKLOADS = [NormWorkload(*row) for row in (
+    ("in-unet3d-128",     "instance", (2, 32, 128, 128, 128), _F16,  "first", "leaky_relu"),
+    ("in-unet3d-128-cl",  "instance", (2, 32, 128, 128, 128), _F16,  "last",  "leaky_relu"),
+    ("in-unet3d-64",      "instance", (2, 64, 64, 64, 64),    _F16,  "first", "leaky_relu"),
+    ("in-unet3d-64-cl",   "instance", (2, 64, 64, 64, 64),    _F16,  "last",  "leaky_relu"),
+    ("in-unet3d-32-cl",   "instance", (2, 128, 32, 32, 32),   _F16,  "last",  "leaky_relu"),
+    ("in-unet3d-8-cl",    "instance", (2, 320, 8, 8, 8),      _F16,  "last",  "leaky_relu"),
+    ("in-cyclegan",       "instance", (8, 256, 64, 64),       _F32,  "first", "relu"),
+    ("in-speech-odd",     "instance", (8, 128, 24001),        _F32,  "first", "none"),
+    ("bn-resnet-stem-cl", "batch",    (256, 64, 112, 112),    _BF16, "last",  "relu"),
+    ("bn-resnet-28-cl",   "batch",    (256, 128, 28, 28),     _F16,  "last",  "relu"),
+    ("bn-resnet-14-cl",   "batch",    (256, 256, 14, 14),     _BF16, "last",  "relu"),
+    ("bn-resnet-7-cl",    "batch",    (256, 2048, 7, 7),      _F16,  "last",  "none"),
+    ("bn-resnet-56",      "batch",    (64, 256, 56, 56),      _F32,  "first", "relu"),
+    ("bn-chwn",           "batch",    (64, 256, 56, 56),      _F32,  "chwn",  "none"),
+    ("gn-vae-1024-cl",    "group",    (1, 128, 1024, 1024),   _BF16, "last",  "silu"),
+    ("gn-vae-256",        "group",    (4, 512, 256, 256),     _BF16, "first", "silu"),
+    ("gn-unet-64-cl",     "group",    (16, 320, 64, 64),      _F16,  "last",  "silu"),
+    ("bn-resnet-56-cl-residual", "batch",    (256, 256, 56, 56),     _F16, "last", "relu",
+     "residual"),
+    ("bn-resnet-28-cl-eval",     "batch",    (256, 128, 28, 28),     _F16, "last", "relu",
+     "running_statistics"),
+    ("in-unet3d-one-patch-cl",   "instance", (1, 32, 128, 128, 128), _F16, "last", "leaky_relu",
+     "inference"),
+)]
+# fmt: on

@@ -1,0 +1,36 @@
+import dataclasses
+from typing import Protocol
+
+import torch
+
+OURS, EAGER, COMPILED = "ridgeline", "eager", "torch.compile"
+
+
+@dataclasses.dataclass
+class Result:
+    name: str
+    table: str
+    """The title of the table that it goes in, with the unit."""
+    times: dict[str, dict[str, float]]
+    """By implementation, then by phase. The last phase is the one that is compared."""
+    stream: float | None = None
+    """The time of one elementwise kernel over the same tensor."""
+    peak_mb: dict[str, float] | None = None
+    setup: dict[str, object] = dataclasses.field(default_factory=dict)
+
+    def headline(self, implementation: str) -> float:
+        return list(self.times[implementation].values())[-1]
+
+    def speedup(self) -> float:
+        """Over the fastest peer."""
+        return min(self.headline(name) for name in self.times if name != OURS) / self.headline(OURS)
+
+
+class Workload(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def compile_peer(self, device: torch.device) -> None:
+        """Fills torch.compile's cache on disk."""
+
+    def measure(self, device: torch.device, with_compile: bool) -> Result: ...

@@ -1,0 +1,44 @@
+"""All workloads, sized for a device."""
+
+import concurrent.futures
+import importlib.util
+import multiprocessing
+import os
+import sys
+
+import torch
+
+from ridgeline._bench import host, models, norms
+from ridgeline._bench.result import Workload
+
+_CPU_ELEMENTS = 1 << 23
+_WORKER_BYTES = 6 << 30
+
+
+def workloads(device: torch.device) -> list[Workload]:
+    kernels = [w if device.type == "cuda" else w.shrunk(_CPU_ELEMENTS) for w in norms.WORKLOADS]
+    found: list[Workload] = [*kernels, *host.WORKLOADS, *models.WORKLOADS]
+    if importlib.util.find_spec("torchvision") is None:
+        print("Skipping ResNet-50, which needs torchvision.", file=sys.stderr)
+        return [workload for workload in found if "resnet50" not in workload.name]
+    return found
+
+
+def _compile_peer(workload: Workload, device: torch.device) -> None:
+    torch._inductor.config.compile_threads = 1
+    workload.compile_peer(device)
+
+
+def compile_ahead(chosen: list[Workload], device: torch.device) -> None:
+    """Compiles the peers side by side. Nothing is timed until they have all finished."""
+    if device.type != "cuda":
+        return
+    workers = min(len(chosen), (os.cpu_count() or 1) - 2, torch.cuda.mem_get_info()[0] // _WORKER_BYTES)
+    if workers < 2:
+        return
+    print(f"Compiling the torch.compile peers on {workers} processes.", file=sys.stderr)
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(workers, context) as pool:
+        # The slowest are listed last. One that fails here is compiled again when it is measured.
+        for workload in reversed(chosen):
+            pool.submit(_compile_peer, workload, device)

@@ -1,0 +1,72 @@
+"""The timers that all workloads share."""
+
+import gc
+import platform
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+ROTATED_BYTES = 300_000_000
+"""Inputs are rotated through this much memory, so that no call finds its data in a cache."""
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo").read_text().splitlines()
+    models = [line.partition(":")[2].strip() for line in info if line.startswith("model name")]
+    return f"{models[0] if models else platform.machine()}, {torch.get_num_threads()} threads"
+
+
+def wall_seconds(work: Callable[[], object], device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def microseconds_per_call(calls: Sequence[Callable[[], object]], device: torch.device) -> float:
+    """The median over rounds of all `calls`. On a GPU a round is a graph, so no host time counts."""
+
+    def run_round() -> list[object]:
+        return [call() for call in calls]  # kept, so that the outputs rotate too
+
+    if device.type == "cpu":
+        calls[0]()
+        return statistics.median(wall_seconds(run_round, device) for _ in range(3)) / len(calls) * 1e6
+
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(2):
+            calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        run_round()
+    time.sleep(0.15)  # capture frees memory, and kernels run slower for a moment after that
+
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(16)]
+    for _ in range(3):
+        graph.replay()
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    rounds = [a.elapsed_time(b) for a, b in zip(events, events[1:], strict=False)]
+    return float(statistics.median(rounds)) / len(calls) * 1e3

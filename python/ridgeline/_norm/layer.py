@@ -1,0 +1,179 @@
+"""What the layers of `ridgeline.nn` add to PyTorch's."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ridgeline._norm.options import (
+    ACTIVATIONS,
+    BATCH,
+    GROUP,
+    INSTANCE,
+    NOT_RUNNING,
+    Options,
+    Running,
+    activation_code,
+)
+from ridgeline._norm.route import normalise
+
+
+class Sighting(NamedTuple):
+    """One way in which a layer has been called."""
+
+    activation: str | None
+    residual: bool
+    layout: str
+    obstacle: str | None
+
+
+def _layout(input: Tensor) -> str:
+    if input.is_contiguous():
+        return "channels-first"
+    strides = input.stride()
+    if strides[1] == 1:
+        return "channels-last"
+    return "CHWN" if strides[0] == 1 else "strided"
+
+
+class FusedNorm(nn.Module):
+    # Class-level defaults, because `accelerate` changes a layer's class without running __init__.
+    activation: str | None = None
+    negative_slope: float = 0.01
+    _sightings: set[tuple[Any, ...]] | None = None
+
+    def _set_activation(self, activation: str | None, negative_slope: float) -> None:
+        activation_code(activation, negative_slope)
+        self.activation = activation
+        self.negative_slope = negative_slope
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        activation_code(self.activation, self.negative_slope)
+        return self._fused(input, residual, self.activation, self.negative_slope, None)
+
+    def _fused(
+        self,
+        input: Tensor,
+        residual: Tensor | None,
+        activation: str | None,
+        negative_slope: float,
+        obstacle: str | None,
+    ) -> Tensor:
+        output = self._normalise(input, residual, ACTIVATIONS[activation], negative_slope)
+        if not torch.compiler.is_compiling() and self._sightings is not None:
+            self._sightings.add((activation, residual is not None, _layout(input), obstacle))
+        return output
+
+    def _normalise(
+        self, input: Tensor, residual: Tensor | None, activation: int, negative_slope: float
+    ) -> Tensor:
+        raise NotImplementedError
+
+    def extra_repr(self) -> str:
+        text = super().extra_repr()
+        if self.activation is not None:
+            text += f", activation={self.activation!r}"
+        if self.activation == "leaky_relu":
+            text += f", negative_slope={self.negative_slope}"
+        return text
+
+
+class FusedInstanceNorm(FusedNorm, nn.modules.instancenorm._InstanceNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        negative_slope: float = 0.01,
+        **newer: Any,
+    ) -> None:
+        arguments: Any = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(*arguments, **newer)
+        self._set_activation(activation, negative_slope)
+
+    def _normalise(
+        self, input: Tensor, residual: Tensor | None, activation: int, negative_slope: float
+    ) -> Tensor:
+        self._check_input_dim(input)
+        unbatched = input.dim() == self._get_no_batch_dim()
+        if unbatched:
+            input = input.unsqueeze(0)
+            residual = None if residual is None else residual.unsqueeze(0)
+        if input.shape[1] != self.num_features:
+            problem = f"input has {input.shape[1]} channels, but num_features is {self.num_features}"
+            if self.affine:
+                raise ValueError(f"instance_norm: {problem}")
+            warnings.warn(f"{problem}, which only an affine layer uses", stacklevel=3)
+
+        use_input_stats = self.training or not self.track_running_stats
+        running = Running(self.running_mean, self.running_var, None, self.momentum or 0.0)
+        options = Options(INSTANCE, 1, use_input_stats, self.eps, activation, negative_slope)
+        output = normalise(input, self.weight, self.bias, residual, running, options)
+        return output.squeeze(0) if unbatched else output
+
+
+class FusedBatchNorm(FusedNorm, nn.modules.batchnorm._BatchNorm):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        negative_slope: float = 0.01,
+        **newer: Any,
+    ) -> None:
+        arguments = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(*arguments, **newer)
+        self._set_activation(activation, negative_slope)
+
+    def _normalise(
+        self, input: Tensor, residual: Tensor | None, activation: int, negative_slope: float
+    ) -> Tensor:
+        self._check_input_dim(input)
+        if not self.training:
+            running = Running(self.running_mean, self.running_var, None, 0.0)
+        elif self.track_running_stats:
+            running = Running(
+                self.running_mean, self.running_var, self.num_batches_tracked, self.momentum
+            )
+        else:
+            running = NOT_RUNNING
+        use_input_stats = self.training or (running.mean is None and running.var is None)
+        options = Options(BATCH, 1, use_input_stats, self.eps, activation, negative_slope)
+        return normalise(input, self.weight, self.bias, residual, running, options)
+
+
+class FusedGroupNorm(FusedNorm, nn.GroupNorm):
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: str | None = None,
+        negative_slope: float = 0.01,
+        **newer: Any,
+    ) -> None:
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **newer)
+        self._set_activation(activation, negative_slope)
+
+    def _normalise(
+        self, input: Tensor, residual: Tensor | None, activation: int, negative_slope: float
+    ) -> Tensor:
+        options = Options(GROUP, self.num_groups, True, self.eps, activation, negative_slope)
+        return normalise(input, self.weight, self.bias, residual, NOT_RUNNING, options)

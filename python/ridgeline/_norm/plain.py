@@ -1,0 +1,108 @@
+"""The norms in plain PyTorch ops, which every transform can differentiate and batch.
+
+This serves torch.func, forward-mode autograd and derivatives above the first.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ridgeline._norm.options import BATCH, GELU, GROUP, LEAKY_RELU, RELU, SILU, Options
+
+
+class Normalised:
+    """An input with its statistics, seen as (N, groups, channels of a group, spatial...)."""
+
+    def __init__(self, input: Tensor, frozen: tuple[Tensor, Tensor] | None, options: Options):
+        self.dtype = torch.promote_types(input.dtype, torch.float32)
+        channels = input.shape[1]
+        groups = options.groups if options.kind == GROUP else channels
+        self.split = (groups, channels // max(groups, 1))
+        self.spatial = (1,) * (input.dim() - 2)
+        self.axes = [0] * (options.kind == BATCH) + list(range(2, input.dim() + 1))
+
+        x = self.grouped(input)
+        if frozen is not None:
+            self.mean, self.var = (self.per_channel(statistic) for statistic in frozen)
+        elif x.numel() == 0:
+            self.mean = self.var = torch.ones_like(x.sum(self.axes, keepdim=True))
+        else:
+            self.var, self.mean = torch.var_mean(x, self.axes, correction=0, keepdim=True)
+        self.inverse_deviation = (self.var + options.eps).rsqrt()
+        self.values = (x - self.mean) * self.inverse_deviation
+
+    def grouped(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype).reshape(tensor.shape[0], *self.split, *tensor.shape[2:])
+
+    def per_channel(self, tensor: Tensor) -> Tensor:
+        samples = tensor.shape[0] if tensor.dim() == 2 else 1
+        return tensor.to(self.dtype).reshape(samples, *self.split, *self.spatial)
+
+    def affine(self, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+        z = self.values if weight is None else self.values * self.per_channel(weight)
+        z = z if bias is None else z + self.per_channel(bias)
+        return z if residual is None else z + self.grouped(residual)
+
+    def sum_to(self, terms: Tensor, parameter: Tensor) -> Tensor:
+        sums = terms.sum_to_size(self.per_channel(parameter).shape)
+        return sums.reshape(parameter.shape).to(parameter.dtype)
+
+
+def ungrouped(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor.reshape(like.shape).to(like.dtype)
+
+
+def activate(z: Tensor, options: Options) -> Tensor:
+    if options.activation == RELU:
+        return functional.relu(z)
+    if options.activation == LEAKY_RELU:
+        return functional.leaky_relu(z, options.negative_slope)
+    if options.activation == SILU:
+        return z * z.sigmoid()
+    return functional.gelu(z) if options.activation == GELU else z
+
+
+def through_activation(grad: Tensor, z: Tensor, options: Options) -> Tensor:
+    if options.activation == RELU:
+        return grad.masked_fill(z <= 0, 0)
+    if options.activation == LEAKY_RELU:
+        return torch.where(z <= 0, grad * options.negative_slope, grad)
+    if options.activation == SILU:
+        sigmoid = z.sigmoid()
+        return grad * sigmoid * (1 + z * (1 - sigmoid))
+    if options.activation == GELU:
+        density = torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
+        return grad * (torch.special.ndtr(z) + z * density)  # type: ignore[no-any-return]
+    return grad
+
+
+def gradients(
+    grad_output: Tensor,
+    operands: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None],
+    statistics: Tensor,
+    open_gates: Tensor | None,
+    options: Options,
+) -> list[Tensor | None]:
+    """Of input, weight, bias and residual, as differentiable functions of them all."""
+    input, weight, bias, residual = operands
+    frozen = None if options.use_input_stats else (statistics[0], statistics[1])
+    normalised = Normalised(input, frozen, options)
+    if open_gates is None:
+        z = normalised.affine(weight, bias, residual)
+    else:
+        z = normalised.grouped(open_gates)
+    dz = through_activation(normalised.grouped(grad_output), z, options)
+
+    values, axes = normalised.values, normalised.axes
+    scaled = dz if weight is None else dz * normalised.per_channel(weight)
+    if frozen is None:
+        along = (scaled * values).mean(axes, keepdim=True)
+        scaled = scaled - scaled.mean(axes, keepdim=True) - values * along
+    return [
+        ungrouped(scaled * normalised.inverse_deviation, input),
+        None if weight is None else normalised.sum_to(dz * values, weight),
+        None if bias is None else normalised.sum_to(dz, bias),
+        ungrouped(dz, input),
+    ]

@@ -1,0 +1,109 @@
+"""Picks the route for one call of a norm."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_variadic
+
+import ridgeline._norm.shapes  # noqa: F401
+from ridgeline._norm import plain
+from ridgeline._norm.autograd import eager_norm, norm_tracking
+from ridgeline._norm.options import GROUP, Options, Running
+from ridgeline._norm.running import update, update_under_transform
+from ridgeline._torch import is_transforming, ops, raise_clearly
+
+Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+
+def normalise(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    running: Running,
+    options: Options,
+) -> Tensor:
+    if options.kind == GROUP:
+        weight, bias = _under_autocast(weight, input), _under_autocast(bias, input)
+    operands = (input, weight, bias, residual)
+    result: Any
+    if has_torch_function_variadic(input, weight, bias, residual):
+        result = handle_torch_function(normalise, operands, *operands, running, options)
+    elif is_transforming():
+        result = _with_plain_ops(operands, running, options)
+    elif torch.compiler.is_compiling():
+        result = _without_mutation(operands, running, options)
+    else:
+        try:
+            if running.momentum is None:
+                result = _without_mutation(operands, running, options)
+            elif needs_grad(operands):
+                result = eager_norm(*operands, running, options)
+            else:
+                result = norm_tracking(*operands, *running, *options, False)[0]
+        except RuntimeError as error:
+            raise_clearly(error)
+    return result  # type: ignore[no-any-return]
+
+
+def needs_grad(operands: tuple[Tensor | None, ...]) -> bool:
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if getattr(operand, "requires_grad", False):
+                return True
+    return False
+
+
+def _under_autocast(parameter: Tensor | None, input: Tensor) -> Tensor | None:
+    """Autocast lets PyTorch's group norm mix 16-bit parameters with input of another dtype."""
+    if (
+        isinstance(parameter, Tensor)
+        and parameter.dtype in (torch.float16, torch.bfloat16)
+        and parameter.dtype != getattr(input, "dtype", None)
+        and torch.is_autocast_enabled(parameter.device.type)
+    ):
+        return parameter.float()
+    return parameter
+
+
+def _without_mutation(operands: Operands, running: Running, options: Options) -> Tensor:
+    """For the compiler, and for a cumulative average, whose rate stays on the device."""
+    tracks = options.use_input_stats and running.mean is not None
+    save = tracks or needs_grad(operands)
+    results: list[Tensor] = ops.norm(*operands, running.mean, running.var, *options, save)
+    if tracks:
+        update(running, results[1][0], results[1][1], operands[0].numel())
+    return results[0]
+
+
+def _with_plain_ops(operands: Operands, running: Running, options: Options) -> Tensor:
+    input, weight, bias, residual = operands
+    if not torch.compiler.is_compiling():
+        _check(operands, running, options)
+    frozen = None
+    if not options.use_input_stats and running.mean is not None and running.var is not None:
+        frozen = (running.mean.detach().clone(), running.var.detach().clone())
+    normalised = plain.Normalised(input, frozen, options)
+    if options.use_input_stats and running.mean is not None:
+        mean, var = normalised.mean.flatten(1), normalised.var.flatten(1)
+        update_under_transform(running, mean, var, input.numel())
+    output = plain.activate(normalised.affine(weight, bias, residual), options)
+    return plain.ungrouped(output, input)
+
+
+def _check(operands: Operands, running: Running, options: Options) -> None:
+    """Lets the core validate stand-ins, since a transform's tensors have no memory to show it."""
+
+    def stand_in(tensor: Any, written: bool) -> Any:
+        if not isinstance(tensor, Tensor):
+            return tensor
+        shape = tensor.shape if written else ()
+        return torch.empty(shape, dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+    with torch._C._DisableFuncTorch():
+        read = [stand_in(tensor, False) for tensor in operands]
+        try:
+            ops.check_norm(*read, *(stand_in(tensor, True) for tensor in running[:2]), *options)
+        except RuntimeError as error:
+            raise_clearly(error)

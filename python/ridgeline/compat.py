@@ -1,0 +1,88 @@
+"""The names of tools that Ridgeline replaces, so that only an import has to change."""
+
+from ridgeline import nn as _nn
+from ridgeline._norm import autograd as _autograd
+from ridgeline._norm import options as _options
+
+import torch  # isort: skip  (after the binding, which explains a missing PyTorch)
+
+__all__ = [
+    "InstanceNorm3dNVFuser",
+    "instance_norm_nvfuser_backward",
+    "instance_norm_nvfuser_forward",
+]
+
+
+class InstanceNorm3dNVFuser(_nn.InstanceNorm3d):
+    """The layer that Apex removed."""
+
+
+def _present(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None or tensor.dim() == 0 else tensor
+
+
+def _instance_norm(use_input_stats: bool, eps: float) -> _options.Options:
+    return _options.Options(_options.INSTANCE, 1, use_input_stats, eps, _options.NONE, 0.0)
+
+
+@torch.no_grad()
+def instance_norm_nvfuser_forward(
+    input: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    run_mean: torch.Tensor | None,
+    run_var: torch.Tensor | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+    channels_last: bool = False,
+) -> list[torch.Tensor]:
+    """Returns `[out, mean, invstd]`, the last two shaped (N, C), and records no gradient.
+
+    A 0-dimensional tensor means absent. With `channels_last` the input is shaped (N, ..., C).
+    """
+    x = input.movedim(-1, 1) if channels_last else input
+    operands = (x, _present(weight), _present(bias), None)
+    running = _options.Running(_present(run_mean), _present(run_var), None, momentum)
+    options = _instance_norm(use_input_stats, eps)
+    out, (mean, var) = _autograd.norm_tracking(*operands, *running, *options, True)
+    return [out.movedim(1, -1) if channels_last else out, mean, (var + eps).rsqrt()]
+
+
+@torch.no_grad()
+def instance_norm_nvfuser_backward(
+    input: torch.Tensor,
+    grad_output: torch.Tensor,
+    weight: torch.Tensor | None,
+    run_mean: torch.Tensor | None,
+    run_var: torch.Tensor | None,
+    save_mean: torch.Tensor,
+    save_invstd: torch.Tensor,
+    use_input_stats: bool,
+    eps: float,
+    channels_last: bool = False,
+) -> list[torch.Tensor]:
+    """Returns `[grad_input, grad_weight, grad_bias]`, from what the forward call returned.
+
+    The saved tensors already hold the running statistics and eps, where those were used. Without
+    a weight, the last two are the float32 gradients that a weight of ones would get.
+    """
+    if channels_last:
+        input, grad_output = input.movedim(-1, 1), grad_output.movedim(-1, 1)
+    if eps < 0:
+        raise ValueError(f"instance_norm_nvfuser_backward: eps must not be negative, got {eps}")
+    for name, saved in (("save_mean", save_mean), ("save_invstd", save_invstd)):
+        if saved.shape != input.shape[:2]:
+            raise ValueError(
+                f"instance_norm_nvfuser_backward: {name} must have the shape"
+                f" {tuple(input.shape[:2])}, got {tuple(saved.shape)}"
+            )
+    weight = _present(weight)
+    if weight is None:
+        weight = save_mean.new_ones(input.shape[1])
+    statistics = torch.stack([save_mean, save_invstd.reciprocal().square()])
+    # The bias does not enter these gradients: only its shape and dtype are needed.
+    operands = (grad_output, input, weight, weight, None, statistics, None)
+    wanted = _autograd.INPUT | _autograd.WEIGHT | _autograd.BIAS
+    dx, dw, db = _autograd.norm_grad(*operands, *_instance_norm(use_input_stats, 0.0), wanted)
+    return [dx.movedim(1, -1) if channels_last else dx, dw, db]

@@ -1,0 +1,85 @@
+"""The norms of `torch.nn.functional`, with an activation and a residual add fused in.
+
+Each computes `activation(norm(input) * weight + bias + residual)`, and returns it in the input's
+dtype and layout. `activation` is None, "relu", "leaky_relu", "silu" or "gelu". `residual` has the
+input's shape and dtype.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ridgeline._norm import options as _options
+from ridgeline._norm.route import normalise as _normalise
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+__all__ = ["batch_norm", "group_norm", "instance_norm"]
+
+
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Normalises each channel of each sample. `weight` and `bias` are (C,) or (N, C)."""
+    code = _options.activation_code(activation, negative_slope)
+    options = _options.Options(_options.INSTANCE, 1, use_input_stats, eps, code, negative_slope)
+    return _normalise(
+        input, weight, bias, residual, _running(running_mean, running_var, momentum), options
+    )
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Normalises each channel over the whole batch. `weight` and `bias` are (C,)."""
+    code = _options.activation_code(activation, negative_slope)
+    options = _options.Options(_options.BATCH, 1, training, eps, code, negative_slope)
+    return _normalise(
+        input, weight, bias, residual, _running(running_mean, running_var, momentum), options
+    )
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Normalises each group of channels of each sample. `weight` and `bias` are (C,) or (N, C)."""
+    code = _options.activation_code(activation, negative_slope)
+    options = _options.Options(_options.GROUP, num_groups, True, eps, code, negative_slope)
+    return _normalise(input, weight, bias, residual, _options.NOT_RUNNING, options)
+
+
+def _running(mean: Tensor | None, var: Tensor | None, momentum: float) -> _options.Running:
+    if momentum is None:
+        raise TypeError("momentum must be a number, got None")
+    return _options.Running(mean, var, None, momentum)

@@ -1,0 +1,90 @@
+"""The command line, the environment variables, and the examples in the manual."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ridgeline
+from ridgeline._cli import main
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*args, **environment):
+    done = subprocess.run(
+        [sys.executable, *args], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_info():
+    text = python("-m", "ridgeline", "info").stdout
+    assert f"version: {ridgeline.__version__}" in text
+    assert all(f"\n{name}: " in text for name in ("GPU targets", "CPU instruction set", "PyTorch"))
+
+
+def test_without_pytorch():
+    code = "import sys; sys.modules['torch'] = None; from ridgeline._cli import main; "
+    done = python("-c", code + "assert main(['info']) == 0 and main(['demo']) == 1")
+    assert "PyTorch: not usable" in done.stdout
+    assert "pip install 'ridgeline[torch]'" in done.stderr
+
+
+def test_demo(capsys):
+    assert main(["demo"]) == 0
+    text = capsys.readouterr().out
+    assert len(re.findall(r"\d ms a step", text)) == 2
+    difference, magnitude = re.search(r"outputs: (\S+), of values up to (\S+)", text).groups()
+    assert float(difference) < 0.01 * float(magnitude)
+
+
+def test_bench(tmp_path, capsys):
+    figures, chart = tmp_path / "figures.json", tmp_path / "chart.png"
+    arguments = ["--no-compile", "--json", str(figures), "--plot", str(chart)]
+    assert main(["bench", "28-cl-eval|host-bn$", *arguments]) == 0
+    kernel, host = json.loads(figures.read_text())["results"]
+    assert kernel["speedup"] == kernel["times"]["eager"]["forward"] / kernel["times"]["ridgeline"]["forward"]
+    assert f"{host['times']['ridgeline']['step']:.1f}" in capsys.readouterr().out
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nothing"], "no workload matches"),
+        (["("], "no regular expression"),
+        (["--json", "missing/figures.json"], "--json must name a file"),
+        (["--plot", "chart.txt"], "--plot must end in"),
+    ],
+)
+def test_bench_refuses_before_it_runs(capsys, arguments, message):
+    assert main(["bench", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_trace_shows_that_dense_layouts_take_no_copy(device):
+    code = f"""
+import torch, ridgeline
+for order in ((0, 1, 2, 3), (0, 2, 3, 1), (1, 2, 3, 0)):
+    x = torch.empty_permuted((2, 4, 5, 6), order, device="{device}").normal_().requires_grad_()
+    ridgeline.functional.group_norm(x, 2).backward(x.detach())
+ridgeline.functional.instance_norm(x[..., ::2])
+"""
+    lines = python("-c", code, RIDGELINE_TRACE="1", RIDGELINE_NVTX="1").stderr.splitlines()
+    pattern = r"ridgeline: (\w+) \(2, 4, 5, .\) float32 \S+ plan=.* copies=(\d) .*before=.*launch="
+    calls = [match.groups() for line in lines if (match := re.match(pattern, line))]
+    assert calls == [("group_norm", "0"), ("group_norm_backward", "0")] * 3 + [("instance_norm", "1")]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/norms.md", "docs/accelerate.md"])
+def test_examples_in_the_manual_run(page, tmp_path):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    (tmp_path / "examples.py").write_text("\n".join(examples))
+    python(str(tmp_path / "examples.py"))

@@ -1,0 +1,119 @@
+"""torch.compile, torch.export and opcheck."""
+
+import copy
+
+import pytest
+import torch
+import torchvision
+from norm_oracle import KINDS, laid_out
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import ridgeline
+from ridgeline._norm.options import ACTIVATIONS
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("mode", [*KINDS, "frozen"])
+def test_opcheck(device, mode, layout, activation):
+    x, residual = (laid_out(torch.randn(3, 4, 7, device=device), layout) for _ in range(2))
+    weight, bias, mean, var = (torch.rand(4, device=device) for _ in range(4))
+    running = (None, None) if mode == "group" else (mean, var)
+    kind = KINDS.index(mode) if mode in KINDS else 1
+    options = (kind, 2, mode != "frozen", 1e-5, ACTIVATIONS[activation], 0.1)
+    operands = (x, weight, bias, residual)
+    ops = torch.ops.ridgeline
+
+    y, statistics, *mask = ops.norm(*operands, *running, *options, True)
+    saved = (x, weight, bias, None if mask else residual, statistics, mask[0] if mask else None)
+    torch.library.opcheck(ops.norm_grad.default, (y, *saved, *options, 15))
+    torch.library.opcheck(
+        ops.norm_tracking.default,
+        (*operands, *running, None, 0.1, *options, True),
+        test_utils=("test_schema", "test_faketensor"),  # eager only: the compiler gets `norm`
+    )
+    tracked = [operand.requires_grad_() for operand in operands]
+    torch.library.opcheck(ops.norm.default, (*tracked, *running, *options, True))
+
+
+def assert_same_step(found_model, expected_model, *inputs):
+    results = []
+    for model in (found_model, expected_model):
+        y = model(*inputs)
+        gradients = torch.autograd.grad(y.sin().sum(), [*inputs, *model.parameters()])
+        results.append((y, gradients, list(model.buffers())))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        ridgeline.nn.BatchNorm2d(4, activation="relu"),
+        ridgeline.nn.BatchNorm2d(4, momentum=None),
+        ridgeline.nn.InstanceNorm2d(4, affine=True, track_running_stats=True, activation="gelu"),
+        ridgeline.nn.GroupNorm(2, 4, activation="leaky_relu"),
+    ],
+    ids=["batch", "cumulative", "instance", "group"],
+)
+def test_layers_compile_once_for_all_shapes(device, layer):
+    eager = copy.deepcopy(layer).double().to(device)
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(copy.deepcopy(eager), backend=counter, fullgraph=True, dynamic=True)
+    for graphs, training in enumerate((True, False), start=1):
+        for shape in ((3, 4, 5, 6), (7, 4, 9, 11), (2, 4, 8, 3)):
+            inputs = [torch.randn(shape, dtype=torch.float64, device=device) for _ in range(2)]
+            inputs = [laid_out(tensor, "last").requires_grad_() for tensor in inputs]
+            assert_same_step(compiled.train(training), eager.train(training), *inputs)
+        assert counter.frame_count <= graphs
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(*inputs), eager(*inputs))
+
+
+def norm_calls(graph_module):
+    return [node.args for node in graph_module.graph.nodes if "ridgeline.norm" in str(node.target)]
+
+
+def test_accelerated_model_is_one_graph_with_its_fusions(device):
+    plain = torchvision.models.resnet18(num_classes=5).double().to(device)
+    counter = CompileCounterWithBackend("aot_eager")
+    fast = ridgeline.accelerate(copy.deepcopy(plain))
+    compiled = torch.compile(fast, backend=counter, fullgraph=True)
+    for _ in range(2):
+        x = torch.randn(4, 3, 32, 32, dtype=torch.float64, device=device, requires_grad=True)
+        assert_same_step(compiled, plain, x)
+    (graph,) = counter.graphs
+    activations = [args[10] for args in norm_calls(graph)]
+    assert (len(activations), activations.count(ACTIVATIONS["relu"])) == (20, 17)
+
+
+def test_compiled_model_notices_a_replaced_activation():
+    plain = nn.Sequential(nn.GroupNorm(2, 4), nn.ReLU())
+    fast = ridgeline.accelerate(copy.deepcopy(plain))
+    compiled = torch.compile(fast, backend="aot_eager", fullgraph=True, dynamic=True)
+    x = torch.randn(3, 4, 5, requires_grad=True)
+    for activation in (nn.LeakyReLU(0.3), nn.Tanh()):
+        assert_same_step(compiled, plain, x)
+        plain[1] = fast[1] = activation
+    assert_same_step(compiled, plain, x)
+
+
+def test_compiled_transform():
+    layer = ridgeline.nn.GroupNorm(2, 4, activation="silu")
+    gradient = torch.func.grad(lambda x: layer(x).sin().sum())
+    x = torch.randn(3, 4, 5)
+    compiled = torch.compile(gradient, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), gradient(x))
+
+
+def test_export():
+    plain = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.ReLU()).eval()
+    fast = ridgeline.accelerate(copy.deepcopy(plain))
+    x = torch.randn(3, 4, 5)
+    torch.testing.assert_close(torch.export.export(fast, (x,)).module()(x), plain(x))
+    assert norm_calls(torch.export.export(ridgeline.restore(fast), (x,))) == []

@@ -1,0 +1,90 @@
+"""Every dtype, layout, mode and fusion, on every plan, against float64."""
+
+import itertools
+
+import pytest
+import torch
+from norm_oracle import ACTIVATIONS, DTYPES, KINDS, LAYOUTS, Case, in_layout, norm
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_fusions_and_modes(planned_device, kind, layout, dtype):
+    modes = [True] if kind == "group" else [True, False]
+    # Whole packs throughout, then strays everywhere.
+    for shape in ((8, 24, 6, 12), (3, 9, 7, 13)):
+        for activation, residual, training in itertools.product(ACTIVATIONS, (False, True), modes):
+            case = Case(kind, shape, dtype, 3, activation, residual, training)
+            case.check(planned_device, in_layout(layout))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_parameters(planned_device, kind, dtype):
+    forms = [None, "shared"] if kind == "batch" else [None, "shared", "style"]
+    for parameters, layout in itertools.product(itertools.product(forms, forms), ("first", "last")):
+        case = Case(kind, (3, 16, 40), dtype, 4, "silu", parameters=parameters, parameter_dtype=dtype)
+        case.check(planned_device, in_layout(layout))
+
+
+def test_style_with_running_statistics(planned_device):
+    case = Case("instance", (3, 8, 20), training=False, parameters=("style", "style"))
+    case.check(planned_device)
+
+
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_subset_of_gradients(planned_device, kind, layout):
+    names = ("input", "weight", "bias", "residual")
+    for count, training in itertools.product(range(4), (True, kind == "group")):
+        for wanted in itertools.combinations(names, count):
+            case = Case(kind, (2, 8, 48), torch.float32, 2, "relu", True, training, wanted=wanted)
+            case.check(planned_device, in_layout(layout))
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [
+        ((2, 4, 70001), 2),
+        ((2, 6, 32, 32, 40), 3),
+        ((5, 100, 35, 45), 10),
+        ((2, 320, 8, 8, 8), 32),
+        ((40, 1032, 3, 3), 8),
+        ((300, 12, 7, 7), 4),
+        ((1, 3, 211, 173), 1),
+        ((2, 2, 2, 3, 2, 3, 2, 5), 2),
+        ((700, 1, 130), 1),
+    ],
+    ids=str,
+)
+def test_shapes_that_need_many_blocks(planned_device, shape, groups):
+    for kind, layout, dtype in itertools.product(KINDS, LAYOUTS, (torch.float16, torch.float32)):
+        case = Case(kind, shape, dtype, groups, "leaky_relu", residual=dtype == torch.float16)
+        case.check(planned_device, in_layout(layout))
+
+
+@pytest.mark.parametrize("kind", ["batch", "group"])
+def test_no_spatial_axes(planned_device, kind):
+    for layout in ("first", "chwn"):
+        Case(kind, (33, 40), groups=4, activation="relu").check(planned_device, in_layout(layout))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_same_bits_every_time(planned_device, kind, layout):
+    x = in_layout(layout)("input", torch.randn(4, 16, 9000, device=planned_device)).requires_grad_()
+    weight = torch.randn(16, device=planned_device, requires_grad=True)
+
+    def run():
+        y = norm(x, kind, 4, weight, activation="silu")
+        return y, *torch.autograd.grad(y, (x, weight), y.detach())
+
+    first = run()
+    threads = torch.get_num_threads()
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            assert all(map(torch.equal, first, run()))
+    finally:
+        torch.set_num_threads(threads)
