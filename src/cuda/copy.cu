@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(kThreads)
 void copy(const StridedCopy& copy, int device, void* stream) {
   // Square, unless one axis is too short to fill its side.
   const auto side = [&](int axis) {
-    return static_cast<int>(std::bit_ceil<std::uint64_t>(std::min<int64_t>(copy.axes[axis].size, 64)));
+    return static_cast<int>(
+        std::bit_ceil<std::uint64_t>(std::min<int64_t>(copy.axes[axis].size, 64)));
   };
   const int width = side(0) < 64 ? side(0) : kTileElements / side(1);
   const auto kernel = copy.element_bytes == 2   ? copy_tiles<std::uint16_t>

@@ -45,7 +45,10 @@ struct Grid {
 class Launcher {
  public:
   Launcher(int device, void* stream, bool chained)
-      : scope_(device), stream_(static_cast<cudaStream_t>(stream)), chained_(chained) {}
+      : scope_(device),
+        device_(device),
+        stream_(static_cast<cudaStream_t>(stream)),
+        chained_(chained) {}
 
   void fill(void* data, int byte, int64_t bytes) {
     check(cudaMemsetAsync(data, byte, bytes, stream_), "clearing memory");
@@ -62,8 +65,9 @@ class Launcher {
 
   /// For blocks that wait for each other. Returns false, with nothing launched, if they cannot all
   /// run at once, as when this process has been given only a part of the card.
-  template <class... Params, class... Args>
-  bool launch_together(void (*kernel)(Params...), Grid grid, const Args&... args) {
+  template <auto kernel, class... Args>
+  bool launch_together(Grid grid, const Args&... args) {
+    allow_all_shared_memory<kernel>();
     cudaLaunchAttribute attribute{cudaLaunchAttributeCooperative};
     attribute.val.cooperative = 1;
     const cudaError_t status = submit(kernel, grid, &attribute, args...);
@@ -76,6 +80,22 @@ class Launcher {
   }
 
  private:
+  // Always the most, so that threads with different needs cannot undo each other's setting.
+  template <auto kernel>
+  void allow_all_shared_memory() const {
+    static thread_local int done_for = -1;
+    if (done_for == device_) return;
+    int most = 0;
+    cudaFuncAttributes code{};
+    check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device_),
+          "querying a device");
+    check(cudaFuncGetAttributes(&code, kernel), "loading a kernel");
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               most - static_cast<int>(code.sharedSizeBytes)),
+          "raising a kernel's shared memory");
+    done_for = device_;
+  }
+
   template <class... Params, class... Args>
   cudaError_t submit(void (*kernel)(Params...), Grid grid, cudaLaunchAttribute* attribute,
                      const Args&... args) {
@@ -93,6 +113,7 @@ class Launcher {
   }
 
   DeviceScope scope_;
+  int device_;
   cudaStream_t stream_;
   bool chained_;
   bool follows_kernel_ = false;

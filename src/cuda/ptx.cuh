@@ -30,14 +30,32 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+/// One of a block's numbered barriers. It opens once `threads` have arrived or are waiting.
+__device__ __forceinline__ void wait_at_barrier(int barrier, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void arrive_at_barrier(int barrier, int threads) {
+  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 /// Starts a 16-byte copy that bypasses registers and L1.
 __device__ __forceinline__ void copy_async(void* shared, const void* global) {
   const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
 }
 
-/// Waits for this thread's own copies.
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void close_copy_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits for this thread's copies, but for the last `open` groups (three at most).
+__device__ __forceinline__ void wait_for_copy_groups(int open) {
+  if (open == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
+  if (open == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (open == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  if (open >= 3) asm volatile("cp.async.wait_group 3;" ::: "memory");
+}
 
 /// A hint, dropped before Hopper. Address and length are multiples of 16.
 __device__ __forceinline__ void prefetch_to_l2(const void* global, std::uint32_t bytes) {
@@ -46,15 +64,28 @@ __device__ __forceinline__ void prefetch_to_l2(const void* global, std::uint32_t
 #endif
 }
 
-/// Accesses that other blocks of a running kernel see.
-__device__ __forceinline__ std::uint32_t load_relaxed(const std::uint32_t* global) {
-  std::uint32_t value;
-  asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(global) : "memory");
-  return value;
+/// Accesses that other blocks of a running kernel see. Each word is atomic on its own.
+__device__ __forceinline__ uint2 load_relaxed(const uint2* global) {
+  uint2 v;
+  asm volatile("ld.relaxed.gpu.global.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(global));
+  return v;
 }
 
-__device__ __forceinline__ void store_relaxed(std::uint32_t* global, std::uint32_t value) {
-  asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(global), "r"(value) : "memory");
+__device__ __forceinline__ uint4 load_relaxed(const uint4* global) {
+  uint4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(global));
+  return v;
+}
+
+__device__ __forceinline__ void store_relaxed(uint2* global, uint2 v) {
+  asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(global), "r"(v.x), "r"(v.y));
+}
+
+__device__ __forceinline__ void store_relaxed(uint4* global, uint4 v) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(v.x),
+               "r"(v.y), "r"(v.z), "r"(v.w));
 }
 
 }  // namespace ridgeline::cuda

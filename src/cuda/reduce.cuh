@@ -5,8 +5,6 @@
 #include <bit>
 #include <cstdint>
 
-#include "cuda/ptx.cuh"
-
 namespace ridgeline::cuda {
 
 inline constexpr int kWarp = 32;
@@ -45,50 +43,6 @@ __device__ __forceinline__ Value reduce_block(Value value) {
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
   __syncthreads();
   return threadIdx.x < kWarp ? reduce_lanes(of_warp[threadIdx.x & (warps - 1)], warps) : value;
-}
-
-/// A mailbox passes one value of floats between running blocks. It starts filled with this byte.
-/// Every word says for itself whether it has arrived, which saves a counter's fence and round trip.
-inline constexpr int kEmptyMailboxByte = 0xff;
-inline constexpr std::uint32_t kEmptyMailboxWord = ~0U;
-
-template <class Value>
-__device__ __forceinline__ void post(Value* mailbox, Value value) {
-  auto* to = reinterpret_cast<std::uint32_t*>(mailbox);
-  const auto words = std::bit_cast<Words<Value>>(value);
-  // The empty word is a NaN, and so is its neighbour.
-  for (const std::uint32_t word : words.at) store_relaxed(to++, min(word, kEmptyMailboxWord - 1));
-}
-
-/// Waits for `count` mailboxes and merges them. A whole warp calls this, and its first thread gets
-/// the result.
-template <class Value>
-__device__ __forceinline__ Value receive_all(const Value* mailboxes, int count) {
-  constexpr int kAtOnce = 8;
-  // A cooperative launch guarantees the senders. Should one still not come, fail rather than hang.
-  int patience = 1 << 26;
-  Value total{};
-#pragma unroll 1
-  for (int first = threadIdx.x % kWarp; first < count; first += kAtOnce * kWarp) {
-    Words<Value> mail[kAtOnce] = {};
-    for (bool complete = false; !complete;) {
-      if (--patience == 0) __trap();
-      complete = true;
-      for (int i = 0; i < kAtOnce; ++i) {
-        const auto* from = reinterpret_cast<const std::uint32_t*>(mailboxes + first + i * kWarp);
-        for (std::uint32_t& word : mail[i].at) {
-          if (first + i * kWarp < count) word = load_relaxed(from++);
-        }
-      }
-      for (const Words<Value>& words : mail) {
-        for (const std::uint32_t word : words.at) complete &= word != kEmptyMailboxWord;
-      }
-    }
-    for (int i = 0; i < kAtOnce && first + i * kWarp < count; ++i) {
-      total = merge(total, std::bit_cast<Value>(mail[i]));
-    }
-  }
-  return reduce_lanes(total, kWarp);
 }
 
 }  // namespace ridgeline::cuda

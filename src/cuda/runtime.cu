@@ -24,7 +24,6 @@ Gpu query(int device) {
           .capability = card.major * 10 + card.minor,
           .multiprocessors = card.multiProcessorCount,
           .shared_bytes = static_cast<int>(card.sharedMemPerMultiprocessor),
-          .max_blocks = card.maxBlocksPerMultiProcessor,
           .cooperative = card.cooperativeLaunch != 0,
           .chains_launches = code.ptxVersion >= 90};
 }

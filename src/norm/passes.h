@@ -158,8 +158,8 @@ struct BackwardPass : BackwardCall {
   }
 
   RIDGELINE_INLINE Sums<A> finish_term(int64_t job, int64_t term) const {
-    const Cell cell = job < problem.channels ? Cell{term / parts, job}
-                                             : problem.cell_at(job - problem.channels);
+    const Cell cell =
+        job < problem.channels ? Cell{term / parts, job} : problem.cell_at(job - problem.channels);
     const Total total =
         static_cast<const Total*>(partials)[problem.index_of(cell) * parts + term % parts];
     return {total.first, total.second * inverse_deviation_of(cell)};

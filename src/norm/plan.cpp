@@ -26,7 +26,9 @@ struct Planner {
   int pack;
 
   int64_t run_packs() const { return std::max<int64_t>(problem.run / pack, 1); }
-  int64_t wave() const { return int64_t{gpu.multiprocessors} * blocks_per_multiprocessor(backward); }
+  int64_t wave() const {
+    return int64_t{gpu.multiprocessors} * blocks_per_multiprocessor(backward);
+  }
   bool forces(Strategy strategy) const { return tuning.forced == strategy; }
 
   bool prefers_columns() const {
@@ -48,7 +50,8 @@ struct Planner {
     const int lanes = power_of_two_within(2 * run_packs() / kBatch, 2, kWarp);
     // A small tensor is spread thinner, to fill the card.
     const int64_t to_fill = ceil_div(problem.size() / pack, wave() * kThreads);
-    return cut_runs(lanes, lanes * std::min<int64_t>(packs_per_thread, round_up(to_fill + 1, kBatch)));
+    return cut_runs(lanes,
+                    lanes * std::min<int64_t>(packs_per_thread, round_up(to_fill + 1, kBatch)));
   }
 
   int fold() const { return pack / static_cast<int>(std::gcd(int64_t{problem.width}, pack)); }
@@ -56,13 +59,14 @@ struct Planner {
 
   ColumnSplit whole_columns(int64_t tile_packs) const {
     const int tile_rows = static_cast<int>(kThreads / tile_packs);
-    return {.period = period(),
-            .fold = fold(),
-            .tile_packs = tile_packs,
-            .tile_rows = tile_rows,
-            .tiles = ceil_div(period(), tile_packs),
-            .shares = 1,
-            .share_batches = ceil_div(ceil_div(problem.repeats, fold()), int64_t{tile_rows} * kBatch)};
+    return {
+        .period = period(),
+        .fold = fold(),
+        .tile_packs = tile_packs,
+        .tile_rows = tile_rows,
+        .tiles = ceil_div(period(), tile_packs),
+        .shares = 1,
+        .share_batches = ceil_div(ceil_div(problem.repeats, fold()), int64_t{tile_rows} * kBatch)};
   }
 
   // The widest tile that leaves no ragged last one, but at least a cache line.
@@ -83,14 +87,16 @@ struct Planner {
     // Whole waves of blocks, as few as accuracy allows.
     const int64_t per_wave = std::max<int64_t>(wave() / split.blocks(problem), 1);
     const int64_t least = ceil_div(split.share_batches, kMaxPacksPerThread / kBatch);
-    const int64_t shares = round_up(least, per_wave * tuning.column_waves);
+    const int64_t shares = round_up(least, per_wave);
     return shared_out(split, ceil_div(split.share_batches, shares));
   }
 
   ColumnSplit apply_columns() const {
     const ColumnSplit split = tiled_columns(tuning.column_apply_width);
     const int64_t to_fill = ceil_div(split.share_batches * split.blocks(problem), wave());
-    return shared_out(split, std::min<int64_t>(tuning.column_apply_batches, to_fill));
+    // Short blocks keep memory busiest, but their start-up shows where there are few waves of them.
+    const bool brief = to_fill <= tuning.column_brief_waves;
+    return shared_out(split, std::min<int64_t>(brief ? tuning.column_apply_batches : 1, to_fill));
   }
 
   // One block for all rows of some whole statistics.
@@ -107,44 +113,54 @@ struct Planner {
       split = whole_columns(std::min(round_up(packs, unit), period()));
       if (split.blocks(problem) >= gpu.multiprocessors) break;
     }
-    const int64_t limit = forces(Strategy::tile) ? kMaxPacksPerThread / kBatch : tuning.tile_batches;
+    const int64_t limit =
+        forces(Strategy::tile) ? kMaxPacksPerThread / kBatch : tuning.tile_batches;
     if (split.share_batches > limit) return {};
     return split;
   }
 
-  std::optional<ResidentSplit> resident() const {
-    const int bytes_per_pack = kPackBytes * (backward ? 2 : 1);
-    const int64_t most_packs = tuning.resident_tile_bytes / bytes_per_pack / kLinePacks * kLinePacks;
-    ResidentSplit split{.rows = cut_runs(0, most_packs)};
-    const int64_t packs = split.rows.piece_size / pack;
-    split.shared_bytes = static_cast<int>(packs * bytes_per_pack);
-    split.rows.lanes = power_of_two_within(
-        3 * split.shared_bytes / (2 * tuning.resident_thread_bytes), kWarp, kThreads);
+  ResidentSplit resident_pieces(int most_bytes) const {
+    const int pack_bytes = kPackBytes * (backward ? 2 : 1);
+    ResidentSplit split{.rows = cut_runs(0, most_bytes / pack_bytes / kLinePacks * kLinePacks)};
+    split.tile_bytes = static_cast<int>(split.rows.piece_size / pack * pack_bytes);
     split.team = problem.group_size * split.rows.parts(problem);
-
-    // Beside its tile, a block costs the driver's reserve and the reduction's scratch.
-    constexpr int kOverheadBytes = 1024 + 512;
-    const int64_t room = int64_t{gpu.multiprocessors} *
-                         std::min({gpu.shared_bytes / (split.shared_bytes + kOverheadBytes),
-                                   kResidentThreadsPerMultiprocessor / split.rows.lanes,
-                                   gpu.max_blocks});
-    const bool forced = forces(Strategy::resident);
-    const bool large = split.shared_bytes >= tuning.resident_min_bytes;
-    if (split.team == 1) {
-      split.blocks = problem.statistics();
-      if (!forced && !large && split.blocks > room) return {};
-      return split;
-    }
-
-    const int64_t teams = std::min(room / split.team, problem.statistics());
-    if (!gpu.cooperative || teams == 0) return {};
-    // While one team waits another must keep memory busy, and each block reads its team's mail.
-    const bool overlaps = teams > 1 || problem.statistics() == 1;
-    if (!forced && !(large && overlaps && split.team * 32 <= split.shared_bytes)) return {};
-    split.blocks = teams * split.team;
-    split.prefetch_size =
-        static_cast<int>(packs * tuning.resident_prefetch_percent / 100 * pack * tuning.hopper);
     return split;
+  }
+
+  std::optional<ResidentSplit> resident() const {
+    ResidentSplit split = resident_pieces(tuning.resident_run_bytes);
+    if (split.team > 1) return pipeline();
+    split.rows.lanes =
+        power_of_two_within(split.tile_bytes / tuning.resident_thread_bytes, kWarp, kThreads);
+    split.blocks = problem.statistics();
+    // A block for a short run pays only while it saves launches on a small tensor.
+    const bool pays = split.tile_bytes >= tuning.resident_min_bytes || split.blocks <= 4 * wave();
+    return pays || forces(Strategy::resident) ? std::optional(split) : std::nullopt;
+  }
+
+  std::optional<ResidentSplit> pipeline() const {
+    constexpr int kReservedBytes = 3072;  // by the driver, and for the kernel's static arrays
+    ResidentSplit split = resident_pieces(tuning.pipeline_tile_bytes);
+    const int64_t pieces = problem.statistics() * split.team;
+    split.rows.lanes =
+        power_of_two_within(split.tile_bytes / tuning.pipeline_thread_bytes, kWarp, kPipelineLanes);
+    split.blocks = std::min<int64_t>(gpu.multiprocessors, pieces);
+    split.slots = std::min((gpu.shared_bytes - kReservedBytes) / split.tile_bytes, kMaxSlots);
+
+    // A piece's last teammate is reduced this many steps after it. A shorter lag would deadlock.
+    const int64_t reach = ceil_div(split.team - 1, split.blocks);
+    const int64_t spare = split.slots - 1 - reach;
+    if (!gpu.cooperative || split.team == 1 || spare < 0) return {};
+    // The exchange has first call on the spare tiles, and loads get what is left.
+    const int64_t loading =
+        std::clamp<int64_t>(spare - tuning.pipeline_slack, 0, tuning.pipeline_loading);
+    split.lag = split.slots - 1 - static_cast<int>(loading);
+    split.prefetch_steps = (static_cast<int>(loading) + tuning.pipeline_prefetch) * tuning.hopper;
+
+    const bool pays = split.tile_bytes >= tuning.pipeline_min_bytes &&
+                      spare >= tuning.pipeline_slack &&
+                      pieces >= split.blocks * tuning.pipeline_min_steps;
+    return pays || forces(Strategy::resident) ? std::optional(split) : std::nullopt;
   }
 };
 
@@ -183,7 +199,7 @@ Plan make_plan(const Problem& problem, Stages stages, bool aligned, const Gpu& g
     if (const auto resident = fuses ? planner.resident() : std::nullopt) {
       plan.strategy = Strategy::resident;
       plan.resident = *resident;
-      // The mailboxes follow the partial results.
+      // A mailbox per piece as well.
       plan.parts = std::max(plan.parts, 2 * resident->rows.parts(problem));
     }
   }
@@ -208,7 +224,7 @@ std::string to_string(const Plan& plan) {
       return concat(head, " tiles=", to_string(plan.reduce_columns));
     default:
       return concat(head, " pieces=", to_string(plan.resident.rows), " team=", plan.resident.team,
-                    " blocks=", plan.resident.blocks, " shared=", plan.resident.shared_bytes);
+                    " slots=", plan.resident.slots);
   }
 }
 

@@ -9,13 +9,15 @@
 
 namespace ridgeline::norm {
 
-/// The resident kernel: a team of blocks holds a statistic's values in shared memory.
+/// A statistic's values wait in shared memory, as a team of pieces.
 struct ResidentSplit {
   RowSplit rows;
   Divisor team;
   int64_t blocks = 0;
-  int shared_bytes = 0;
-  int prefetch_size = 0;  // elements of a block's next piece
+  int tile_bytes = 0;
+  int slots = 1;  // tiles per block
+  /// A team of several takes the pipeline. These count its steps, which are a piece per block.
+  int lag = 0, prefetch_steps = 0;
 };
 
 /// How a call runs on a GPU. The members of other strategies are unused, except that `resident`

@@ -15,7 +15,8 @@ struct Cell {
   int64_t sample, channel;
 };
 
-/// In memory, the values are an array [slabs][repeats][slots][run], and each (slab, slot) is a cell.
+/// In memory, the values are an array [slabs][repeats][slots][run], and each (slab, slot) is a
+/// cell.
 ///
 ///                     slabs  repeats  slots  run
 ///   channels-first      1       1      N C    S       batch norm: 1, N, C, S
@@ -25,7 +26,7 @@ struct Problem {
   DType dtype = DType::float32;
   Divisor samples, channels, groups, group_size;
   Divisor slabs, repeats, slots, run;
-  Divisor width;  // slots * run
+  Divisor width;               // slots * run
   bool channel_major = false;  // cells lie in (channel, sample) order
 
   RIDGELINE_INLINE int64_t cells() const { return samples * channels; }
@@ -34,8 +35,12 @@ struct Problem {
   RIDGELINE_INLINE int64_t size() const { return slabs * slab_size(); }
   RIDGELINE_INLINE int64_t values_per_statistic() const { return group_size * repeats * run; }
 
-  RIDGELINE_INLINE int64_t index_of(Cell cell) const { return cell.sample * channels + cell.channel; }
-  RIDGELINE_INLINE Cell cell_at(int64_t index) const { return {index / channels, index % channels}; }
+  RIDGELINE_INLINE int64_t index_of(Cell cell) const {
+    return cell.sample * channels + cell.channel;
+  }
+  RIDGELINE_INLINE Cell cell_at(int64_t index) const {
+    return {index / channels, index % channels};
+  }
   RIDGELINE_INLINE int64_t group_of(Cell cell) const { return cell.channel / group_size; }
 
   /// The cell that owns a column of a slab, seen as a matrix [repeats][width].

@@ -14,7 +14,9 @@ inline constexpr int kMaxTilePacks = 32;
 inline constexpr int kMaxTileStatistic = 64;
 /// What a block gets without opting in to more, less its static shared memory.
 inline constexpr int kMaxResidentBytes = 47 * 1024;
-inline constexpr int kResidentThreadsPerMultiprocessor = 768;
+/// The pipeline kernel's streaming threads and tiles, at most.
+inline constexpr int kPipelineLanes = 512;
+inline constexpr int kMaxSlots = 7;
 
 /// A batch: the loads of each tensor that a thread has in flight.
 inline constexpr int kBatch = 4;

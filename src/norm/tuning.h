@@ -17,20 +17,27 @@ struct Tuning {
   int vectors = 1;  // 0 takes the path for misaligned tensors
   int hopper = 1;   // 0 leaves out what sm_80 lacks
 
-  // Repeated runs shorter than this, as in batch norm on 7x7 images, are read as columns.
-  int short_run_bytes = 512;
+  // Repeated runs shorter than this are read as columns: 1.7 S against 4.9 S on 7x7 images.
+  int short_run_bytes = 2048;
   int row_reduce_packs = 32;  // per thread
   int row_apply_packs = 8;
 
-  int column_reduce_width = 8;  // packs; narrow tiles keep the partial results few
+  int column_reduce_width = 8;  // packs; 16 cost 8% on a 17 MB tensor, in partial results
   int column_apply_width = 32;
-  int column_apply_batches = 1;
-  int column_waves = 1;
+  int column_apply_batches = 2;  // up to so many waves of blocks; beyond, one batch gains 1%
+  int column_brief_waves = 12;
 
-  int resident_tile_bytes = 32768;
-  int resident_thread_bytes = 256;
+  int resident_run_bytes = 48128;
+  int resident_thread_bytes = 128;
   int resident_min_bytes = 1024;
-  int resident_prefetch_percent = 0;
+
+  int pipeline_tile_bytes = 32768;
+  int pipeline_thread_bytes = 48;
+  int pipeline_slack = 2;     // steps for the exchange; with one, backward took 15% longer
+  int pipeline_loading = 2;   // tiles on their way in
+  int pipeline_prefetch = 2;  // further steps on their way to L2; gains 7 to 15%
+  int pipeline_min_bytes = 12288;
+  int pipeline_min_steps = 8;
 
   int tile_batches = 4;
 };

@@ -29,7 +29,9 @@ class Buffer {
   Buffer(Device device, std::size_t count) : device_(device), host_(count + 2 * kGuard) {
     std::memset(static_cast<void*>(host_.data()), kPoison, bytes());
 #if RIDGELINE_HAS_CUDA
-    if (device.type == DeviceType::cuda) EXPECT_EQ(cudaMalloc(&gpu_, bytes()), cudaSuccess);
+    if (device.type == DeviceType::cuda) {
+      EXPECT_EQ(cudaMalloc(&gpu_, bytes()), cudaSuccess);
+    }
 #endif
     transfer(true);
   }

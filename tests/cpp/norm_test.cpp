@@ -165,7 +165,8 @@ class Norm : public testing::TestWithParam<const char*> {
     for (const Dims& sizes : {Dims{8, 24, 200}, Dims{3, 9, 301}}) {
       Trial<T> trial{device_, dtype, rounding, sizes};
       for (const auto kind : {NormKind::instance, NormKind::batch, NormKind::group}) {
-        for (const AxisOrder& order : {AxisOrder{0, 1, 2}, AxisOrder{0, 2, 1}, AxisOrder{1, 2, 0}}) {
+        for (const AxisOrder& order :
+             {AxisOrder{0, 1, 2}, AxisOrder{0, 2, 1}, AxisOrder{1, 2, 0}}) {
           trial.run(kind, dense_strides(sizes, order), dense_strides(sizes, order));
         }
       }
@@ -181,10 +182,12 @@ TEST_P(Norm, BFloat16) { sweep<BFloat16>(DType::bfloat16, 0x1p-7); }
 TEST_P(Norm, Float32) { sweep<float>(DType::float32, 0x1p-23); }
 TEST_P(Norm, Float64) { sweep<double>(DType::float64, 0); }
 
-INSTANTIATE_TEST_SUITE_P(Plans, Norm,
-                         testing::Values("cpu", "rows,row_reduce_packs=1", "rows,vectors=0",
-                                         "columns,column_reduce_width=3", "columns,vectors=0,hopper=0",
-                                         "resident", "resident,resident_tile_bytes=256", "tile"));
+INSTANTIATE_TEST_SUITE_P(
+    Plans, Norm,
+    testing::Values(
+        "cpu", "rows,row_reduce_packs=1", "rows,vectors=0", "columns,column_reduce_width=3",
+        "columns,vectors=0,hopper=0", "resident",
+        "resident,resident_run_bytes=256,pipeline_tile_bytes=256,pipeline_thread_bytes=4", "tile"));
 
 TEST(NormErrors, NothingIsWrittenWithTooLittleWorkspace) {
   Buffer<float> x({}, {1, 2, 3, 4});

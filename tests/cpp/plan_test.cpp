@@ -8,8 +8,8 @@
 namespace ridgeline::norm {
 namespace {
 
-Gpu h100() { return {"H100", 90, 132, 228 * 1024, 32, true, true}; }
-Gpu a10() { return {"A10", 86, 72, 100 * 1024, 16, true, false}; }
+Gpu h100() { return {"H100", 90, 132, 228 * 1024, true, true}; }
+Gpu a10() { return {"A10", 86, 72, 100 * 1024, true, false}; }
 
 constexpr Stages kForward{.reduce = true, .merge = true, .apply = true};
 constexpr Stages kBackward{.backward = true, .reduce = true, .merge = true, .apply = true};
@@ -48,7 +48,8 @@ TEST(Plan, StrategyFollowsLayoutSizeAndCard) {
   const auto instance = NormKind::instance;
   EXPECT_EQ(strategy_of(problem_of(instance, {2, 32, 1 << 21}, {0, 2, 1})), Strategy::columns);
   EXPECT_EQ(strategy_of(problem_of(instance, {2, 320, 512}, {0, 2, 1})), Strategy::tile);
-  EXPECT_EQ(strategy_of(problem_of(NormKind::batch, {256, 2048, 49}, {0, 1, 2})), Strategy::columns);
+  EXPECT_EQ(strategy_of(problem_of(NormKind::batch, {256, 2048, 49}, {0, 1, 2})),
+            Strategy::columns);
 }
 
 TEST(Plan, OddSizesKeepFullPacks) {
@@ -74,13 +75,16 @@ void expect_covers(const Problem& problem, const Plan& plan, const ColumnSplit& 
 
 TEST(Plan, AlwaysCoversTheTensorAndFitsTheCard) {
   std::mt19937 random(0);
-  const auto size = [&](unsigned bits) { return int64_t{1} + random() % (2U << random() % bits); };
+  const auto size = [&](unsigned bits) {
+    return static_cast<int64_t>(1 + random() % (2U << random() % bits));
+  };
   const AxisOrder orders[] = {{0, 1, 2}, {0, 2, 1}, {1, 2, 0}};
   const char* tunings[] = {"", "rows", "columns", "resident", "tile", "vectors=0"};
   for (int i = 0; i < 20000 && !HasFailure(); ++i) {
     const int64_t groups = size(5);
-    const Problem problem = problem_of(static_cast<NormKind>(random() % 3),
-                                       {size(8), groups * size(6), size(22)}, orders[i % 3], groups);
+    const Problem problem =
+        problem_of(static_cast<NormKind>(random() % 3), {size(8), groups * size(6), size(22)},
+                   orders[i % 3], groups);
     const Gpu gpu = random() % 2 == 0 ? h100() : a10();
     const Plan plan = make_plan(problem, random() % 2 == 0 ? kForward : kBackward, true, gpu,
                                 parse_tuning(tunings[random() % std::size(tunings)]));
@@ -95,12 +99,13 @@ TEST(Plan, AlwaysCoversTheTensorAndFitsTheCard) {
     if (plan.strategy != Strategy::resident) continue;
     const ResidentSplit& split = plan.resident;
     expect_covers(problem, plan, split.rows);
-    EXPECT_LE(split.shared_bytes, kMaxResidentBytes);
-    EXPECT_EQ(split.blocks % split.team, 0);
+    EXPECT_LE(split.tile_bytes, kMaxResidentBytes);
     if (split.team > 1) {
-      const int64_t together = ceil_div(split.blocks, gpu.multiprocessors);
-      EXPECT_LE(together * (split.shared_bytes + 1024), gpu.shared_bytes);
-      EXPECT_LE(together, gpu.max_blocks);
+      EXPECT_LE(split.blocks, gpu.multiprocessors);
+      EXPECT_LE(split.slots, kMaxSlots);
+      EXPECT_LE(split.slots * split.tile_bytes + 1024, gpu.shared_bytes);
+      EXPECT_LT(split.lag, split.slots);
+      EXPECT_LE(split.team - 1, split.lag * split.blocks) << "would deadlock";
     }
   }
 }

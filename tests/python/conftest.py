@@ -3,7 +3,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -18,8 +22,8 @@ GPU_PLANS = [
     "columns,column_reduce_width=3,column_apply_width=2,column_apply_batches=1,hopper=0",
     "columns,vectors=0",
     "resident",
-    "resident,resident_tile_bytes=256",
-    "resident,resident_tile_bytes=1024,resident_thread_bytes=16,hopper=0",
+    "resident,resident_run_bytes=256,pipeline_tile_bytes=256",
+    "resident,resident_run_bytes=1024,pipeline_tile_bytes=4096,pipeline_slack=0,hopper=0",
     "tile",
 ]
 

@@ -121,7 +121,9 @@ class Case:
         y = norm(
             x, self.kind, self.groups, running=running, training=self.training, **others, **fused
         )
-        z = formula(x64, self.kind, self.groups, frozen=None if self.training else before, **others64)
+        z = formula(
+            x64, self.kind, self.groups, frozen=None if self.training else before, **others64
+        )
         y64 = ACTIVATIONS[self.activation](z)
         assert y.dtype == self.dtype
         assert y.stride() == torch.empty_like(x).stride()

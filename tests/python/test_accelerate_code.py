@@ -5,11 +5,11 @@ import random
 
 import pytest
 import torch
-from model_checks import assert_same_results, fusions, twins
 from torch import nn
 from torch.nn import functional
 
 import ridgeline
+from model_checks import assert_same_results, fusions, twins
 
 
 class Parts(nn.Module):

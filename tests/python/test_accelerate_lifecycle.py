@@ -8,11 +8,11 @@ from unittest import mock
 
 import pytest
 import torch
-from model_checks import assert_same_results, count_fused, fusions, twins
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 import ridgeline
+from model_checks import assert_same_results, count_fused, fusions, twins
 
 X = torch.randn(3, 4, 5, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
 

@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import torchvision
-from model_checks import assert_same_results, count_fused, fusions, twins
 from torch import nn
 
 import ridgeline
+from model_checks import assert_same_results, count_fused, fusions, twins
 
 
 def images(device, *shape):

@@ -49,7 +49,10 @@ def test_bench(tmp_path, capsys):
     arguments = ["--no-compile", "--json", str(figures), "--plot", str(chart)]
     assert main(["bench", "28-cl-eval|host-bn$", *arguments]) == 0
     kernel, host = json.loads(figures.read_text())["results"]
-    assert kernel["speedup"] == kernel["times"]["eager"]["forward"] / kernel["times"]["ridgeline"]["forward"]
+    assert (
+        kernel["speedup"]
+        == kernel["times"]["eager"]["forward"] / kernel["times"]["ridgeline"]["forward"]
+    )
     assert f"{host['times']['ridgeline']['step']:.1f}" in capsys.readouterr().out
     assert chart.read_bytes().startswith(b"\x89PNG")
 
@@ -79,7 +82,9 @@ ridgeline.functional.instance_norm(x[..., ::2])
     lines = python("-c", code, RIDGELINE_TRACE="1", RIDGELINE_NVTX="1").stderr.splitlines()
     pattern = r"ridgeline: (\w+) \(2, 4, 5, .\) float32 \S+ plan=.* copies=(\d) .*before=.*launch="
     calls = [match.groups() for line in lines if (match := re.match(pattern, line))]
-    assert calls == [("group_norm", "0"), ("group_norm_backward", "0")] * 3 + [("instance_norm", "1")]
+    assert calls == [("group_norm", "0"), ("group_norm_backward", "0")] * 3 + [
+        ("instance_norm", "1")
+    ]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/norms.md", "docs/accelerate.md"])

@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 import torchvision
-from norm_oracle import KINDS, laid_out
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import ridgeline
+from norm_oracle import KINDS, laid_out
 from ridgeline._norm.options import ACTIVATIONS
 
 
@@ -63,14 +63,13 @@ def assert_same_step(found_model, expected_model, *inputs):
 )
 def test_layers_compile_once_for_all_shapes(device, layer):
     eager = copy.deepcopy(layer).double().to(device)
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(copy.deepcopy(eager), backend=counter, fullgraph=True, dynamic=True)
-    for graphs, training in enumerate((True, False), start=1):
-        for shape in ((3, 4, 5, 6), (7, 4, 9, 11), (2, 4, 8, 3)):
+    compiled = torch.compile(copy.deepcopy(eager), fullgraph=True, dynamic=True)
+    for training in (True, False):
+        for seen, shape in enumerate(((3, 4, 5, 6), (7, 4, 9, 11), (2, 4, 8, 3))):
             inputs = [torch.randn(shape, dtype=torch.float64, device=device) for _ in range(2)]
             inputs = [laid_out(tensor, "last").requires_grad_() for tensor in inputs]
-            assert_same_step(compiled.train(training), eager.train(training), *inputs)
-        assert counter.frame_count <= graphs
+            with torch.compiler.set_stance("fail_on_recompile" if seen else "default"):
+                assert_same_step(compiled.train(training), eager.train(training), *inputs)
     with torch.no_grad():
         torch.testing.assert_close(compiled(*inputs), eager(*inputs))
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from norm_oracle import assert_matches, formula, moments
 
 import ridgeline
+from norm_oracle import assert_matches, formula, moments
 from ridgeline import compat
 
 LAYERS = [
@@ -164,7 +164,9 @@ def test_threads_and_streams(device):
 def test_nvfuser_functions(device, channels_last, affine, use_input_stats):
     x, dy = torch.randn(2, 2, 4, 3, 4, 5, device=device)
     weight, bias, *running = torch.rand(4, 4, device=device) + 0.5
-    exact = [t.double().requires_grad_() for t in (x, weight if affine else weight**0, bias * affine)]
+    exact = [
+        t.double().requires_grad_() for t in (x, weight if affine else weight**0, bias * affine)
+    ]
     frozen = None if use_input_stats else running
     expected = formula(exact[0], "instance", 1, *exact[1:], frozen=frozen)
     mean, var = (t.double().expand(2, 4) for t in frozen or moments(x.double(), "instance"))
@@ -181,7 +183,13 @@ def test_nvfuser_functions(device, channels_last, affine, use_input_stats):
     found = compat.instance_norm_nvfuser_backward(
         given(x), given(dy), weight, *running, *saved, use_input_stats, 1e-5, channels_last
     )
-    wanted = (given(expected.detach()), mean, (var + 1e-5).rsqrt(), given(gradients[0]), *gradients[1:])
+    wanted = (
+        given(expected.detach()),
+        mean,
+        (var + 1e-5).rsqrt(),
+        given(gradients[0]),
+        *gradients[1:],
+    )
     for ours, theirs in zip((out, *saved, *found), wanted, strict=True):
         assert_matches(ours, theirs)
 

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from norm_oracle import ACTIVATIONS, KINDS, SLOPE, assert_matches, formula, laid_out, norm
 from torch.utils.checkpoint import checkpoint
 
 import ridgeline
+from norm_oracle import ACTIVATIONS, KINDS, SLOPE, assert_matches, formula, laid_out, norm
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 every_activation = pytest.mark.parametrize("activation", list(ACTIVATIONS))
@@ -27,7 +27,9 @@ def pair(kind, activation, running=None):
 def leaves(device, residual=True, style=False):
     parameter = (2, 4) if style else (4,)
     shapes = [(2, 4, 3), parameter, parameter] + [(2, 4, 3)] * residual
-    return tuple(torch.randn(s, dtype=torch.float64, device=device).requires_grad_() for s in shapes)
+    return tuple(
+        torch.randn(s, dtype=torch.float64, device=device).requires_grad_() for s in shapes
+    )
 
 
 @pytest.mark.parametrize("residual", [False, True])

@@ -65,7 +65,9 @@ def test_wrong_type(name, value):
 
 @pytest.mark.parametrize("groups", [3, 0, -2, 8])
 def test_groups_must_divide(device, groups):
-    with pytest.raises(ValueError, match=f"group_norm: num_groups must .* 4 channels, got {groups}"):
+    with pytest.raises(
+        ValueError, match=f"group_norm: num_groups must .* 4 channels, got {groups}"
+    ):
         functional.group_norm(torch.randn(2, 4, 5, device=device), groups)
 
 

@@ -4,6 +4,8 @@ import math
 
 import pytest
 import torch
+
+import ridgeline
 from norm_oracle import (
     DTYPES,
     KINDS,
@@ -15,8 +17,6 @@ from norm_oracle import (
     laid_out,
     norm,
 )
-
-import ridgeline
 from ridgeline import functional
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -121,7 +121,8 @@ def test_constant_input_gives_exactly_the_bias(planned_device, kind, layout, dty
 @every_kind
 def test_float16_sums_of_positive_values(planned_device, kind):
     x, dy = (
-        laid_out(torch.rand(16, 3, 224, 224, device=planned_device).half(), "last") for _ in range(2)
+        laid_out(torch.rand(16, 3, 224, 224, device=planned_device).half(), "last")
+        for _ in range(2)
     )
     leaves = [x, *torch.rand(2, 3, device=planned_device)]
     exact = [leaf.double().requires_grad_() for leaf in leaves]
@@ -216,4 +217,6 @@ def test_conversions_of_every_16_bit_value(device, dtype):
     mean, var = torch.zeros(1, device=device), torch.ones(1, device=device)
     for factor in (1.0, 1.5, 0.3, 2.0**-9):
         y = functional.batch_norm(x, mean, var, var * factor, eps=0)
-        torch.testing.assert_close(y, (x.float() * factor).to(dtype), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(
+            y, (x.float() * factor).to(dtype), rtol=0, atol=0, equal_nan=True
+        )

@@ -5,6 +5,7 @@ import math
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+
 from norm_oracle import ACTIVATIONS, DTYPES, KINDS, Case
 
 

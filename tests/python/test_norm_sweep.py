@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+
 from norm_oracle import ACTIVATIONS, DTYPES, KINDS, LAYOUTS, Case, in_layout, norm
 
 
@@ -24,7 +25,9 @@ def test_fusions_and_modes(planned_device, kind, layout, dtype):
 def test_parameters(planned_device, kind, dtype):
     forms = [None, "shared"] if kind == "batch" else [None, "shared", "style"]
     for parameters, layout in itertools.product(itertools.product(forms, forms), ("first", "last")):
-        case = Case(kind, (3, 16, 40), dtype, 4, "silu", parameters=parameters, parameter_dtype=dtype)
+        case = Case(
+            kind, (3, 16, 40), dtype, 4, "silu", parameters=parameters, parameter_dtype=dtype
+        )
         case.check(planned_device, in_layout(layout))
 
 

@@ -92,8 +92,9 @@ struct CpuColumns {
       const int64_t share = index / split.strips % split.shares;
       const int64_t slab = index / split.strips / split.shares;
       const int64_t top = slab * problem.slab_size() + share * share_size;
-      run(Task{slab, share, column, static_cast<int>(std::min<int64_t>(kStrip, split.width - column)),
-               top + column, std::min(top + share_size, (slab + 1) * problem.slab_size())});
+      run(Task{slab, share, column,
+               static_cast<int>(std::min<int64_t>(kStrip, split.width - column)), top + column,
+               std::min(top + share_size, (slab + 1) * problem.slab_size())});
     });
   }
 

@@ -38,8 +38,8 @@ class ColumnTile {
   __device__ __forceinline__ Total& partial() const {
     const Problem& problem = pass_.problem;
     const int64_t copy = folded_column() / problem.width;
-    const int64_t part = (int64_t{share_} * split_.fold + copy) * problem.run +
-                         column_in_slab() % problem.run;
+    const int64_t part =
+        (int64_t{share_} * split_.fold + copy) * problem.run + column_in_slab() % problem.run;
     return static_cast<Total*>(pass_.partials)[problem.index_of(cell()) * pass_.parts + part];
   }
 
@@ -76,7 +76,8 @@ class ColumnTile {
       prepare();
       spread(coefficients, lanes);
     });
-    for_each_stray([&](int64_t at) { apply_to_stray(elements_, by_column()[slot_of_column()], at); });
+    for_each_stray(
+        [&](int64_t at) { apply_to_stray(elements_, by_column()[slot_of_column()], at); });
   }
 
  private:

@@ -19,10 +19,12 @@ __global__ void __launch_bounds__(kThreads, E::kColumnBlocks)
     apply_columns(const __grid_constant__ Pass pass, const __grid_constant__ ColumnSplit split) {
   // Backwards, because what the reduction read last is still in L2.
   const ColumnTile<E, V> tile(pass, split, gridDim.x - 1 - blockIdx.x);
-  tile.apply(tile.contiguous_walk(), [] { cuda::wait_for_previous_kernel(); }, [&] {
-    const Cell cell = tile.cell();
-    return pass.coefficients(pass.published(cell), cell);
-  });
+  tile.apply(
+      tile.contiguous_walk(), [] { cuda::wait_for_previous_kernel(); },
+      [&] {
+        const Cell cell = tile.cell();
+        return pass.coefficients(pass.published(cell), cell);
+      });
 }
 
 // All stages at once, where a tile holds whole statistics and is short enough to stay in cache.
@@ -42,15 +44,17 @@ __global__ void __launch_bounds__(kThreads, Pass::kBackward ? 2 : 3)
     weighed[threadIdx.x] = pass.weigh(own, cell);
   }
 
-  tile.apply(walk, [] { __syncthreads(); }, [&] {
-    const auto columns = static_cast<int>(pass.problem.group_size * pass.problem.run);
-    const int first = threadIdx.x / columns * columns;
-    Total total = weighed[first];
-    for (int i = 1; i < columns; ++i) total = merge(total, weighed[first + i]);
-    const auto summary = pass.conclude(total, cell);
-    if (!Pass::kBackward && threadIdx.x == first) pass.publish(summary, cell);
-    return pass.coefficients(summary, cell);
-  });
+  tile.apply(
+      walk, [] { __syncthreads(); },
+      [&] {
+        const auto columns = static_cast<int>(pass.problem.group_size * pass.problem.run);
+        const int first = threadIdx.x / columns * columns;
+        Total total = weighed[first];
+        for (int i = 1; i < columns; ++i) total = merge(total, weighed[first + i]);
+        const auto summary = pass.conclude(total, cell);
+        if (!Pass::kBackward && threadIdx.x == first) pass.publish(summary, cell);
+        return pass.coefficients(summary, cell);
+      });
 }
 
 }  // namespace ridgeline::norm

@@ -4,6 +4,7 @@
 #include "cuda/launch.cuh"
 #include "norm/cuda/columns.cuh"
 #include "norm/cuda/merge.cuh"
+#include "norm/cuda/pipeline.cuh"
 #include "norm/cuda/resident.cuh"
 #include "norm/cuda/rows.cuh"
 #include "norm/cuda/run.h"
@@ -60,16 +61,18 @@ struct GpuRun {
   template <class E>
   bool run_resident() {
     const ResidentSplit& split = plan.resident;
-    const cuda::Grid grid{split.blocks, split.rows.lanes, split.shared_bytes};
     pass.parts = split.rows.parts(pass.problem);
-    const int64_t pieces = pass.problem.cells() * pass.parts;
     if (split.team == 1) {
-      launcher.launch(normalise_resident<E>, grid, pass, split, pieces);
+      launcher.launch(normalise_run<E>, {split.blocks, split.rows.lanes, split.tile_bytes}, pass,
+                      split.rows);
       return true;
     }
-    auto* mailboxes = static_cast<typename Pass::Total*>(pass.partials) + pieces;
-    launcher.fill(mailboxes, cuda::kEmptyMailboxByte, pieces * sizeof(*mailboxes));
-    if (launcher.launch_together(normalise_resident<E>, grid, pass, split, pieces)) return true;
+    const int64_t pieces = pass.problem.cells() * pass.parts;
+    auto* boxes = mailboxes(pass, pieces);
+    launcher.fill(boxes, cuda::Mailbox<typename Pass::Total>::kEmptyByte, pieces * sizeof(*boxes));
+    const cuda::Grid grid{split.blocks, split.rows.lanes + split.slots * cuda::kWarp,
+                          split.slots * split.tile_bytes};
+    if (launcher.launch_together<normalise_in_pipeline<E>>(grid, pass, split, pieces)) return true;
     pass.parts = plan.reduce_rows.parts(pass.problem);
     return false;
   }
@@ -84,8 +87,7 @@ struct GpuRun {
     // Backward's finishing jobs need only the partial results; forward's need the statistics.
     merge(plan.stages.merge, Pass::kBackward);
     if (plan.stages.apply) {
-      launch_stage(apply_rows<E, V>, plan.apply_rows, apply_columns<E, V>,
-                   plan.apply_columns);
+      launch_stage(apply_rows<E, V>, plan.apply_rows, apply_columns<E, V>, plan.apply_columns);
     }
     merge(false, !Pass::kBackward);
   }

@@ -1,0 +1,177 @@
+// All stages at once, where a statistic is spread over the shared memory of many multiprocessors.
+//
+// Each has one block, which takes every gridDim.x-th piece through a ring of tiles. The streaming
+// threads reduce one piece, then apply and refill an older one. In between, a clerk warp per tile
+// swaps totals with the other holders of the statistic. Under full load that takes about 8 us, so
+// the point of the ring is that no streaming thread ever does it, or has to wait for it.
+#pragma once
+
+#include "cuda/mailbox.cuh"
+#include "norm/cuda/resident_tile.cuh"
+
+namespace ridgeline::norm {
+
+/// A mailbox per piece. Only backward keeps its partial results, and they come first.
+template <class Pass>
+RIDGELINE_INLINE auto* mailboxes(const Pass& pass, int64_t pieces) {
+  using Mailbox = cuda::Mailbox<typename Pass::Total>;
+  return static_cast<Mailbox*>(pass.partials) + (Pass::kBackward ? pieces : 0);
+}
+
+template <class E>
+struct Pipeline {
+  using Pass = typename E::Pass;
+  using Total = typename Pass::Total;
+
+  /// What the streaming threads and a tile's clerk tell each other.
+  struct Desk {
+    Total of_warp[kPipelineLanes / cuda::kWarp];
+    Extent now, next;
+    Coefficients<float> coefficients, next_prior;
+  };
+
+  const Pass& pass;
+  const ResidentSplit& split;
+  int64_t pieces;
+  Desk* desks;
+  E elements{pass};
+
+  __device__ __forceinline__ void open() const {
+    if (threadIdx.x < split.slots) announce(desks[threadIdx.x], first_index(threadIdx.x));
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void stream() const {
+    for (int slot = 0; slot < split.slots; ++slot) {
+      tile(slot).fetch_from(desks[slot].next, 0);
+      cuda::close_copy_group();
+    }
+    // `ahead` runs `lag` pieces in front of `behind`.
+    int64_t ahead = blockIdx.x;
+    int64_t behind = ahead - int64_t{split.lag} * gridDim.x;
+    int ahead_slot = 0, behind_slot = 0;
+#pragma unroll 1
+    for (; behind < pieces; ahead += gridDim.x, behind += gridDim.x) {
+      if (ahead < pieces) reduce(take_turn(ahead_slot));
+      if (behind >= 0) apply(take_turn(behind_slot));
+    }
+  }
+
+  __device__ __forceinline__ void clerk(int slot) const {
+    const int lane = threadIdx.x % cuda::kWarp;
+    const int64_t round = int64_t{split.slots} * gridDim.x;
+    Desk& desk = desks[slot];
+#pragma unroll 1
+    for (int64_t index = first_index(slot); index < pieces; index += round) {
+      const RowPiece piece = piece_at(index);
+      const Stray stray = Stray::of(piece, lane);
+      Total total =
+          stray.present ? total_of_stray(elements, pass.prior(piece.cell), stray.at) : Total{};
+
+      cuda::wait_at_barrier(reduced(slot), party());
+      if (lane < split.rows.lanes / cuda::kWarp) total = merge(total, desk.of_warp[lane]);
+      post(cuda::reduce_lanes(total, cuda::kWarp), piece.cell, index);
+      prefetch(index + int64_t{split.prefetch_steps} * gridDim.x);
+      if (lane == 0) {
+        desk.now = Extent::of(piece);
+        announce(desk, index + round);
+      }
+      decide(desk, piece.cell, index);
+      __syncwarp();
+      const Coefficients<float> coefficients = desk.coefficients;
+      cuda::arrive_at_barrier(decided(slot), party());
+      if (stray.present) apply_to_stray(elements, coefficients, stray.at);
+    }
+  }
+
+ private:
+  // Barrier 0 is that of __syncthreads.
+  static __device__ __forceinline__ int reduced(int slot) { return 1 + slot; }
+  static __device__ __forceinline__ int decided(int slot) { return 1 + kMaxSlots + slot; }
+  static_assert(1 + 2 * kMaxSlots <= 16, "a block has 16 barriers");
+  __device__ __forceinline__ int party() const { return split.rows.lanes + cuda::kWarp; }
+
+  __device__ __forceinline__ ResidentTile<E> tile(int slot) const {
+    return {elements, split.rows, slot};
+  }
+
+  __device__ __forceinline__ RowPiece piece_at(int64_t index) const {
+    return {pass.problem, split.rows, kFullPack<typename E::Value>, index};
+  }
+
+  static __device__ __forceinline__ int64_t first_index(int slot) {
+    return blockIdx.x + int64_t{slot} * gridDim.x;
+  }
+
+  __device__ __forceinline__ int take_turn(int& slot) const {
+    const int taken = slot;
+    slot = slot + 1 == split.slots ? 0 : slot + 1;
+    return taken;
+  }
+
+  __device__ __forceinline__ void reduce(int slot) const {
+    Desk& desk = desks[slot];
+    cuda::wait_for_copy_groups(split.slots - 1 - split.lag);
+    const Total own = tile(slot).reduce(desk.next, desk.next_prior);
+    const Total total = cuda::reduce_lanes(own, cuda::kWarp);
+    if (threadIdx.x % cuda::kWarp == 0) desk.of_warp[threadIdx.x / cuda::kWarp] = total;
+    cuda::arrive_at_barrier(reduced(slot), party());
+  }
+
+  __device__ __forceinline__ void apply(int slot) const {
+    const Desk& desk = desks[slot];
+    cuda::wait_at_barrier(decided(slot), party());
+    tile(slot).apply_and_refill(desk.now, desk.coefficients, desk.next);
+    cuda::close_copy_group();
+  }
+
+  __device__ __forceinline__ void announce(Desk& desk, int64_t index) const {
+    desk.next = {};
+    if (index >= pieces) return;
+    const RowPiece piece = piece_at(index);
+    desk.next = Extent::of(piece);
+    desk.next_prior = pass.prior(piece.cell);
+  }
+
+  __device__ __forceinline__ void prefetch(int64_t index) const {
+    const int lane = threadIdx.x % cuda::kWarp;
+    if (split.prefetch_steps == 0 || index >= pieces || lane >= E::kStreams) return;
+    const Extent extent = Extent::of(piece_at(index));
+    const auto* stream = static_cast<const typename E::Value*>(elements.stream(lane));
+    if (extent.size > 0) cuda::prefetch_to_l2(stream + extent.begin, extent.size * sizeof(*stream));
+  }
+
+  __device__ __forceinline__ void post(Total total, Cell cell, int64_t index) const {
+    if (threadIdx.x % cuda::kWarp != 0) return;
+    mailboxes(pass, pieces)[index].post(pass.weigh(total, cell));
+    if (Pass::kBackward) static_cast<Total*>(pass.partials)[index] = total;
+  }
+
+  // Every holder merges the same mail in the same order, so all get the same bits.
+  __device__ __forceinline__ void decide(Desk& desk, Cell cell, int64_t index) const {
+    const int64_t member = index % split.team;
+    const Total total = cuda::Mailbox<Total>::receive_all(mailboxes(pass, pieces) + index - member,
+                                                          static_cast<int>(split.team));
+    if (threadIdx.x % cuda::kWarp != 0) return;
+    const auto summary = pass.conclude(total, cell);
+    desk.coefficients = pass.coefficients(summary, cell);
+    if (!Pass::kBackward && member == 0) pass.publish(summary, cell);
+  }
+};
+
+template <class E, class Pass = typename E::Pass>
+__global__ void __launch_bounds__(kPipelineLanes + kMaxSlots * cuda::kWarp, 1)
+    normalise_in_pipeline(const __grid_constant__ Pass pass,
+                          const __grid_constant__ ResidentSplit split, int64_t pieces) {
+  __shared__ typename Pipeline<E>::Desk desks[kMaxSlots];
+  cuda::allow_next_kernel();
+  const Pipeline<E> pipeline{pass, split, pieces, desks};
+  pipeline.open();
+  if (threadIdx.x < split.rows.lanes) {
+    pipeline.stream();
+  } else {
+    pipeline.clerk((threadIdx.x - split.rows.lanes) / cuda::kWarp);
+  }
+}
+
+}  // namespace ridgeline::norm
