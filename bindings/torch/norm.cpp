@@ -47,13 +47,14 @@ Tensors norm_tracking(const Tensor& input, const MaybeTensor& weight, const Mayb
   NormOptions options = options_of(kind, groups, use_input_stats, eps, activation, negative_slope);
   options.momentum = momentum;
   const Viewer view{norm_name(options.kind)};
-  NormForwardArgs args{.input = view.read("input", input),
-                       .weight = view.read("weight", weight),
-                       .bias = view.read("bias", bias),
-                       .residual = view.read("residual", residual),
-                       .running_mean = view.write("running_mean", running_mean),
-                       .running_var = view.write("running_var", running_var),
-                       .num_batches_tracked = view.write("num_batches_tracked", num_batches_tracked)};
+  NormForwardArgs args{
+      .input = view.read("input", input),
+      .weight = view.read("weight", weight),
+      .bias = view.read("bias", bias),
+      .residual = view.read("residual", residual),
+      .running_mean = view.write("running_mean", running_mean),
+      .running_var = view.write("running_var", running_var),
+      .num_batches_tracked = view.write("num_batches_tracked", num_batches_tracked)};
   const Device device = args.input.device;
 
   Tensors results{empty_like(input)};

@@ -87,7 +87,8 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     """Pickles and copies hold the plain module, and the names of the methods to recompile."""
-    create, arguments, *rest = type(module).__reduce_ex__(module, protocol)
+    reduced: Any = type(module).__reduce_ex__(module, protocol)
+    create, arguments, *rest = reduced
     if rest and isinstance(rest[0], dict):
         ours = _our_attributes(module)
         rest[0] = {name: value for name, value in rest[0].items() if name not in ours}

@@ -1,5 +1,6 @@
 """What is known, at the moment of a call, about the things that a `forward` calls."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -60,7 +61,9 @@ def open_forward(callee: Any) -> Any:
     """The version of a module's `forward` that may return a pending norm, if it is safe to call."""
     if isinstance(callee, nn.Module) and OPEN_FORWARD in callee.__dict__:
         installed, opened = callee.__dict__[OPEN_FORWARD]
-        if getattr(callee.forward, "__func__", None) is installed and _calls_only_forward(callee):
+        forward = callee.forward
+        ours = isinstance(forward, MethodType) and forward.__func__ is installed
+        if ours and _calls_only_forward(callee):
             return opened
     return None
 
@@ -74,7 +77,7 @@ def is_transparent(callee: Any) -> bool:
 def activation_of(
     callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[str, float] | None:
-    """The name and slope, if `callee(x, *args, **kwargs)` is an activation that the kernels have."""
+    """The name and slope, if `callee(x, *args, **kwargs)` is an activation that can be fused."""
     if not isinstance(callee, nn.Module):
         return _function_activation(callee, args, kwargs)
     if args or kwargs or not _is_stock(callee):

@@ -36,7 +36,9 @@ def accelerate(
         if is_norm(module):
             swap(module)
     for module in modules:
-        if not is_norm(module) and any(_may_end_in_norm(child) for child in callable_children(module)):
+        if not is_norm(module) and any(
+            _may_end_in_norm(child) for child in callable_children(module)
+        ):
             install(module)
     return model
 

@@ -47,23 +47,18 @@ def _status(norm: nn.Module, callers: list[nn.Module]) -> str:
     if not isinstance(norm, FusedNorm):
         return f"left alone: {swap.obstacle(norm) or 'it has not been accelerated'}"
     done = "swapped" if swap.is_swapped(norm) else "built by Ridgeline"
-    obstacle = _standing_obstacle(norm, callers)
+    if known.is_hooked(norm):
+        obstacles: list[str | None] = ["it has hooks"]
+    else:
+        obstacles = [install.obstacle(caller) for caller in callers]
+    obstacle = next(filter(None, obstacles), None)
     if seen := sightings(norm):
         return f"{done}, " + "; ".join(_describe(sighting, obstacle) for sighting in seen)
     if norm.activation is not None:
         return f"{done}, fused with {norm.activation}"
-    if obstacle is not None:
-        return f"{done}, alone: {obstacle}"
+    if None not in obstacles:
+        return f"{done}, alone: {obstacle or 'nothing in the model calls it'}"
     return f"{done}, will take in an add and an activation that follow, where that is safe"
-
-
-def _standing_obstacle(norm: FusedNorm, callers: list[nn.Module]) -> str | None:
-    if known.is_hooked(norm):
-        return "it has hooks"
-    obstacles = [install.obstacle(caller) for caller in callers]
-    if None in obstacles:
-        return None
-    return obstacles[0] if obstacles else "nothing in the model calls it"
 
 
 def _describe(sighting: Sighting, standing_obstacle: str | None) -> str:

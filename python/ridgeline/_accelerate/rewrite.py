@@ -53,7 +53,9 @@ class Rewriter:
         self.module = code.co_varnames[0]
         self.names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
         unbindable = {name.id for name in self.names if isinstance(name.ctx, ast.Del)}
-        unbindable |= {n.name for n in ast.walk(tree) if isinstance(n, ast.ExceptHandler) and n.name}
+        unbindable |= {
+            n.name for n in ast.walk(tree) if isinstance(n, ast.ExceptHandler) and n.name
+        }
         # A closure could read its variables at any time.
         self.eligible = variables - set(code.co_cellvars) - unbindable - {self.module}
 
@@ -138,7 +140,9 @@ class Rewriter:
 
         others = state.pending - set(taken)
         before = self._hold(others & {*uses, *ending}, None, node, state)
-        before += self._hold(state.pending - set(taken), self.expressions.callees(value), node, state)
+        before += self._hold(
+            state.pending - set(taken), self.expressions.callees(value), node, state
+        )
         for name, callees in taken.items():
             before += self._hold([name], callees, node, state)
         state.pending -= set(taken)

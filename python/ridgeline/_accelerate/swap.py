@@ -1,6 +1,6 @@
 """Turns PyTorch's norms into Ridgeline's and back, in place.
 
-Only the class changes, so parameters, hooks and every other reference to the layer stay as they are.
+Only the class changes, so parameters, hooks and all references to the layer stay as they are.
 """
 
 import functools
@@ -71,8 +71,9 @@ def swap(norm: nn.Module) -> None:
     if not isinstance(norm, FusedNorm):
         if obstacle(norm) is not None:
             return
-        vars(norm)[_ORIGINAL] = type(norm)
-        norm.__class__ = _replacement(type(norm))
+        original: type = type(norm)
+        vars(norm)[_ORIGINAL] = original
+        norm.__class__ = _replacement(original)
     vars(norm).setdefault("_sightings", set())
 
 

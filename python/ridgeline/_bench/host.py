@@ -43,7 +43,9 @@ class HostWorkload:
             )
         }
         # In turns, so that a drift in the host's speed hits both alike.
-        rounds = [[timing.wall_seconds(call, device) for call in work.values()] for _ in range(_ROUNDS)]
+        rounds = [
+            [timing.wall_seconds(call, device) for call in work.values()] for _ in range(_ROUNDS)
+        ]
         times: dict[str, dict[str, float]] = {OURS: {}, EAGER: {}}
         for (name, phase), seconds in zip(work, zip(*rounds, strict=True), strict=True):
             times[name][phase] = statistics.median(seconds) / _LAYERS * 1e6

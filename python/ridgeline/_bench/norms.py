@@ -26,8 +26,7 @@ class Block(nn.Module):
         x = self.norm(x)
         if residual is not None:
             x += residual
-        x = self.activation(x)
-        return x
+        return self.activation(x)
 
 
 def make_norm(op: str, shape: tuple[int, ...], dtype: torch.dtype) -> nn.Module:

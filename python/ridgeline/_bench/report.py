@@ -41,7 +41,9 @@ def print_tables(results: list[Result], device: torch.device) -> None:
         rows = [_cells(result) for result in members]
         table = Table(box=box.MARKDOWN)
         for heading in rows[0]:
-            table.add_column(heading, justify="left" if heading == "workload" else "right", overflow="fold")
+            table.add_column(
+                heading, justify="left" if heading == "workload" else "right", overflow="fold"
+            )
         for row in rows:
             table.add_row(*row.values())
         mean = statistics.geometric_mean(result.speedup() for result in members)

@@ -33,7 +33,9 @@ def compile_ahead(chosen: list[Workload], device: torch.device) -> None:
     """Compiles the peers side by side. Nothing is timed until they have all finished."""
     if device.type != "cuda":
         return
-    workers = min(len(chosen), (os.cpu_count() or 1) - 2, torch.cuda.mem_get_info()[0] // _WORKER_BYTES)
+    workers = min(
+        len(chosen), (os.cpu_count() or 1) - 2, torch.cuda.mem_get_info()[0] // _WORKER_BYTES
+    )
     if workers < 2:
         return
     print(f"Compiling the torch.compile peers on {workers} processes.", file=sys.stderr)

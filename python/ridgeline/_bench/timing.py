@@ -1,6 +1,7 @@
 """The timers that all workloads share."""
 
 import gc
+import itertools
 import platform
 import statistics
 import time
@@ -42,14 +43,16 @@ def release_memory(device: torch.device) -> None:
 
 
 def microseconds_per_call(calls: Sequence[Callable[[], object]], device: torch.device) -> float:
-    """The median over rounds of all `calls`. On a GPU a round is a graph, so no host time counts."""
+    """The median over rounds of all `calls`. On a GPU each is a graph, without host time."""
 
     def run_round() -> list[object]:
         return [call() for call in calls]  # kept, so that the outputs rotate too
 
     if device.type == "cpu":
         calls[0]()
-        return statistics.median(wall_seconds(run_round, device) for _ in range(3)) / len(calls) * 1e6
+        return (
+            statistics.median(wall_seconds(run_round, device) for _ in range(3)) / len(calls) * 1e6
+        )
 
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -68,5 +71,5 @@ def microseconds_per_call(calls: Sequence[Callable[[], object]], device: torch.d
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    rounds = [a.elapsed_time(b) for a, b in zip(events, events[1:], strict=False)]
+    rounds = [a.elapsed_time(b) for a, b in itertools.pairwise(events)]
     return float(statistics.median(rounds)) / len(calls) * 1e3

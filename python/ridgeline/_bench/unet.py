@@ -40,8 +40,7 @@ class UNet3d(nn.Module):
             x = stage(x)
         for up, stage in zip(self.up, self.join, strict=True):
             x = stage(torch.cat([up(x), skips.pop()], 1))
-        x = self.head(x)
-        return x
+        return self.head(x)
 
 
 def batch(side: int, device: torch.device) -> tuple[Tensor, Tensor]:

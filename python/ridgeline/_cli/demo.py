@@ -17,6 +17,7 @@ _FULL_SIZE_BYTES = 16 << 30
 
 def run() -> None:
     device = timing.default_device()
+    widths: tuple[int, ...]
     if device.type == "cuda":
         torch.backends.cudnn.benchmark = True
         roomy = torch.cuda.mem_get_info()[0] >= _FULL_SIZE_BYTES

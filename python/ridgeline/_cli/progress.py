@@ -13,7 +13,11 @@ def with_progress(items: Sequence[Item], label: Callable[[Item], str]) -> Iterat
     columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     # No refresh thread: it would take the interpreter from the code being timed.
     with Progress(
-        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+        *columns,
+        console=console,
+        transient=True,
+        auto_refresh=False,
+        disable=not console.is_terminal,
     ) as bar:
         task = bar.add_task("", total=len(items))
         for done, item in enumerate(items):

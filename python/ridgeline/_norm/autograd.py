@@ -97,7 +97,7 @@ class _Norm(torch.autograd.Function):
 
 
 # Function.apply spends microseconds in Python on torch.func, which has its own route here.
-eager_norm = super(torch.autograd.Function, _Norm).apply  # type: ignore[attr-defined]
+eager_norm = super(torch.autograd.Function, _Norm).apply
 
 # The eager ops run only under _Norm, or where no gradient is wanted.
 for _name in ("norm_tracking", "norm_grad", "check_norm"):

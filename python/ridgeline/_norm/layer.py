@@ -107,7 +107,9 @@ class FusedInstanceNorm(FusedNorm, nn.modules.instancenorm._InstanceNorm):
             input = input.unsqueeze(0)
             residual = None if residual is None else residual.unsqueeze(0)
         if input.shape[1] != self.num_features:
-            problem = f"input has {input.shape[1]} channels, but num_features is {self.num_features}"
+            problem = (
+                f"input has {input.shape[1]} channels, but num_features is {self.num_features}"
+            )
             if self.affine:
                 raise ValueError(f"instance_norm: {problem}")
             warnings.warn(f"{problem}, which only an affine layer uses", stacklevel=3)

@@ -15,7 +15,9 @@ from ridgeline._norm.options import BATCH, GELU, GROUP, LEAKY_RELU, RELU, SILU, 
 class Normalised:
     """An input with its statistics, seen as (N, groups, channels of a group, spatial...)."""
 
-    def __init__(self, input: Tensor, frozen: tuple[Tensor, Tensor] | None, options: Options):
+    def __init__(
+        self, input: Tensor, frozen: tuple[Tensor, Tensor] | None, options: Options
+    ) -> None:
         self.dtype = torch.promote_types(input.dtype, torch.float32)
         channels = input.shape[1]
         groups = options.groups if options.kind == GROUP else channels
@@ -74,7 +76,7 @@ def through_activation(grad: Tensor, z: Tensor, options: Options) -> Tensor:
         return grad * sigmoid * (1 + z * (1 - sigmoid))
     if options.activation == GELU:
         density = torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
-        return grad * (torch.special.ndtr(z) + z * density)  # type: ignore[no-any-return]
+        return grad * (torch.special.ndtr(z) + z * density)
     return grad
 
 

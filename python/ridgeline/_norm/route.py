@@ -44,10 +44,10 @@ def normalise(
                 result = norm_tracking(*operands, *running, *options, False)[0]
         except RuntimeError as error:
             raise_clearly(error)
-    return result  # type: ignore[no-any-return]
+    return result
 
 
-def needs_grad(operands: tuple[Tensor | None, ...]) -> bool:
+def needs_grad(operands: tuple[object, ...]) -> bool:
     if torch.is_grad_enabled():
         for operand in operands:
             if getattr(operand, "requires_grad", False):

@@ -1,0 +1,48 @@
+# Each target does all the set-up it needs, in .venv and build/.
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+INSTALL := .venv/bin/python -m pip install --quiet
+
+CXX_SOURCES := $(shell find include src bindings tests examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
+
+.PHONY: demo test setup build lint format wheel
+
+demo: build
+	ridgeline demo
+
+test: setup lint
+	ctest --test-dir build/main --output-on-failure
+	pytest
+
+setup: .venv/test.stamp build
+
+# Incremental, so cheap enough to run every time.
+build: .venv/build.stamp
+	$(INSTALL) --no-build-isolation --editable . --config-settings=build-dir=build/main \
+	  --config-settings=cmake.define.RIDGELINE_TESTS=$(if $(wildcard .venv/test.stamp),ON,OFF) \
+	  --config-settings=cmake.define.RIDGELINE_WERROR=$(if $(CI),ON,OFF)
+
+lint: setup
+	ruff check
+	ruff format --check
+	mypy
+	clang-format --dry-run --Werror $(CXX_SOURCES)
+	printf '%s\n' $(filter %.cpp,$(CXX_SOURCES)) | xargs -P "$$(nproc)" -n 1 clang-tidy -p build/main --quiet
+
+format: .venv/test.stamp
+	ruff format
+	clang-format -i $(CXX_SOURCES)
+
+wheel: .venv/build.stamp
+	.venv/bin/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist .
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.stamp: requirements/%.txt requirements/build.txt | .venv/bin/python
+	$(INSTALL) --requirement $<
+	touch $@
+
+# The C++ tests are built if their stamp is there, so it must come first.
+.NOTPARALLEL:
+.PRECIOUS: .venv/%.stamp
