@@ -5,7 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(ridgeline VERSION ${version} LANGUAGES CXX)
 
 option(RIDGELINE_CUDA "Build the GPU kernels if nvcc is found" ON)
-option(RIDGELINE_PYTHON "Build the libraries of the Python package" ${SKBUILD})
+option(RIDGELINE_PYTHON "Build the libraries of the Python package" OFF)
 option(RIDGELINE_TESTS "Build the C++ tests" OFF)
 option(RIDGELINE_WERROR "Treat warnings as errors" OFF)
 

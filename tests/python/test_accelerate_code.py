@@ -258,6 +258,21 @@ def no_grad_in_between(self, x):
     return z * x
 
 
+@case("relu")
+def inside_autocast(self, x):
+    with torch.autocast("cpu", enabled=False):
+        x = self.norm(x)
+        x = self.relu(x)
+    return x * 2
+
+
+@case(None)
+def leaving_no_grad(self, x):
+    with torch.no_grad():
+        y = self.norm(x)
+    return self.silu(y) * x
+
+
 @case(None)
 def exception_swallowed(self, x):
     with contextlib.suppress(TypeError):

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import BasicBlock
 
 import ridgeline
@@ -133,10 +134,73 @@ def test_changes_afterwards(change):
         assert_same_results(plain, ridgeline.restore(fast), X)
 
 
-def test_class_patched_afterwards():
+@pytest.mark.parametrize(
+    "patch",
+    [
+        (BasicBlock, "forward", lambda self, x: self.bn1(x) * 2),
+        (nn.ReLU, "forward", lambda self, x: x.cos()),
+        (nn.functional, "relu", lambda x, inplace: x.cos()),
+    ],
+)
+def test_patched_afterwards(patch):
     plain, fast = twins(network())
-    with mock.patch.object(BasicBlock, "forward", lambda self, x: self.bn1(x) * 2):
+    with mock.patch.object(*patch):
         assert_same_results(plain, fast, X)
+
+
+def test_norm_patched_beforehand():
+    with mock.patch.object(nn.BatchNorm2d, "forward", lambda self, x: x * self.weight[0]):
+        assert_same_results(*twins(network()), X)
+
+
+def test_counter_cast_to_float():
+    plain, fast = (model.type(torch.DoubleTensor) for model in twins(network()))
+    assert_same_results(plain, fast, X)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 3, 2), (1, 2, 3, 0), (2, 3, 0, 1)])
+def test_unusual_layouts_come_out_as_from_pytorch(order):
+    x = X.permute(order).contiguous().permute(*map(order.index, range(4)))
+    plain, fast = twins(nn.Sequential(nn.BatchNorm2d(4), nn.ReLU()))
+    torch.testing.assert_close(fast(x), plain(x), check_stride=True)
+
+
+def test_hook_removed_before_a_checkpoint_is_recomputed():
+    gradients = []
+    for model in twins(network()):
+        with model[3].bn2.register_forward_hook(lambda *_: None):
+            y = checkpoint(model, X, use_reentrant=False)
+        gradients.append(torch.autograd.grad(y.sin().sum(), model[0].weight))
+    torch.testing.assert_close(*gradients)
+
+
+class OwnState(BasicBlock):
+    def __getstate__(self):
+        return dict(self.__dict__), "extra"
+
+    def __setstate__(self, state):
+        self.__dict__.update(state[0])
+
+
+def test_own_way_of_pickling():
+    plain, fast = twins(OwnState(4, 4))
+    assert_same_results(plain, saved_and_loaded(fast), X)
+    assert "OwnState has its own way of being copied" in ridgeline.explain(fast)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_tracers():
+    plain, fast = (model.eval() for model in twins(network()))
+    assert_same_results(plain, torch.fx.symbolic_trace(fast), X)
+    with torch.no_grad():
+        traced = torch.jit.trace(fast.eval(), X)
+        exported = torch.export.export(fast, (X,)).module()
+    x = X.clone().requires_grad_()
+    for model in (traced, exported):
+        found, expected = (torch.autograd.grad(m(x).sin().sum(), x) for m in (model, plain))
+        torch.testing.assert_close(found, expected)
+    with pytest.raises(RuntimeError, match=r"ridgeline\.restore"):
+        torch.jit.script(fast)
 
 
 @pytest.mark.parametrize("part", [slice(2), slice(2, None), slice(1, 3)])

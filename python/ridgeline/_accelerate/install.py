@@ -30,10 +30,19 @@ def _reachable_methods(kind: type) -> list[str]:
     return names
 
 
+def _copies_itself(module: nn.Module) -> bool:
+    """Its own way of copying could leave our methods bound to the original."""
+    kind = nn.utils.parametrize.type_before_parametrizations(module)
+    names = ("__getstate__", "__reduce__", "__copy__", "__deepcopy__")
+    return any(getattr(kind, name, None) is not getattr(nn.Module, name, None) for name in names)
+
+
 def obstacle(module: nn.Module) -> str | None:
     """Why nothing is fused in this module's own code."""
     if installed_methods(module):
         return None
+    if _copies_itself(module):
+        return f"{type(module).__name__} has its own way of being copied or pickled"
     name = f"{type(module).__name__}.forward"
     function = inspect.getattr_static(type(module), "forward")
     if "forward" in vars(module) or not isinstance(function, FunctionType):
@@ -49,6 +58,8 @@ def installed_methods(module: nn.Module) -> list[str]:
 
 
 def install(module: nn.Module, names: Iterable[str] | None = None) -> None:
+    if names is None and _copies_itself(module):
+        return
     own = vars(module)
     methods = {}
     for name in _reachable_methods(type(module)) if names is None else names:

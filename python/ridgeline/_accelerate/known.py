@@ -11,6 +11,7 @@ from torch.nn.modules import module as _globals
 from ridgeline._norm.layer import FusedNorm
 
 EXCLUDED = "_ridgeline_excluded"
+WAS_HOOKED = "_ridgeline_was_hooked"
 OPEN_FORWARD = "_ridgeline_open_forward"
 
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
@@ -20,6 +21,14 @@ _READERS = (
     *(nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
 )
 TRANSPARENT = (nn.Identity, *_DROPOUTS)
+
+# Taken now, so that a later patch to any of them is noticed.
+_RELU, _LEAKY_RELU = functional.relu, functional.leaky_relu
+_SILU, _GELU = functional.silu, functional.gelu
+_FORWARDS: dict[type, Any] = {
+    kind: kind.forward
+    for kind in (nn.ReLU, nn.LeakyReLU, nn.SiLU, nn.GELU, *TRANSPARENT, *_READERS)
+}
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -35,9 +44,20 @@ def is_hooked(module: nn.Module) -> bool:
     )
 
 
+def _counts_as_hooked(module: nn.Module) -> bool:
+    """Checkpointing repeats a forward during backward, and it must not fuse more than it did."""
+    if torch.compiler.is_compiling():
+        return is_hooked(module)
+    if is_hooked(module):
+        module.__dict__[WAS_HOOKED] = True
+    elif WAS_HOOKED in module.__dict__ and torch._C._current_graph_task_id() == -1:
+        module.__dict__.pop(WAS_HOOKED, None)
+    return WAS_HOOKED in module.__dict__
+
+
 def _calls_only_forward(module: nn.Module) -> bool:
     return (
-        not is_hooked(module)
+        not _counts_as_hooked(module)
         and module._compiled_call_impl is None
         and type(module).__call__ is nn.Module.__call__
         and EXCLUDED not in module.__dict__
@@ -45,7 +65,9 @@ def _calls_only_forward(module: nn.Module) -> bool:
 
 
 def _is_stock(module: nn.Module) -> bool:
-    return "forward" not in module.__dict__ and _calls_only_forward(module)
+    kind = type(module)
+    patched = "forward" in module.__dict__ or kind.forward is not _FORWARDS.get(kind, kind.forward)
+    return not patched and _calls_only_forward(module)
 
 
 def is_deferrable(callee: Any) -> bool:
@@ -83,12 +105,14 @@ def activation_of(
     if args or kwargs or not _is_stock(callee):
         return None
     if type(callee) is nn.ReLU:
-        return "relu", 0.0
+        return _function_activation(functional.relu, (), {})
     if type(callee) is nn.LeakyReLU:
-        return _leaky(callee.negative_slope)
+        return _function_activation(functional.leaky_relu, (callee.negative_slope,), {})
     if type(callee) is nn.SiLU:
-        return "silu", 0.0
-    return ("gelu", 0.0) if type(callee) is nn.GELU and callee.approximate == "none" else None
+        return _function_activation(functional.silu, (), {})
+    if type(callee) is nn.GELU and callee.approximate == "none":
+        return _function_activation(functional.gelu, (), {})
+    return None
 
 
 def _leaky(slope: Any) -> tuple[str, float] | None:
@@ -100,17 +124,17 @@ def _function_activation(
 ) -> tuple[str, float] | None:
     # Working in place changes nothing: no one else holds a pending result.
     others = [name for name in kwargs if name != "inplace"]
-    if function is functional.leaky_relu and len(args) <= 2 and others in ([], ["negative_slope"]):
+    if function is _LEAKY_RELU and len(args) <= 2 and others in ([], ["negative_slope"]):
         return _leaky(args[0] if args else kwargs.get("negative_slope", 0.01))
     if len(args) <= 1 and not others:
-        if function is functional.relu:
+        if function is _RELU:
             return "relu", 0.0
-        if function is functional.silu:
+        if function is _SILU:
             return "silu", 0.0
     if not args and not kwargs:
         if function is torch.relu or function is torch.relu_:
             return "relu", 0.0
-        if function is functional.gelu:
+        if function is _GELU:
             return "gelu", 0.0
     return None
 

@@ -75,6 +75,7 @@ def _may_end_in_norm(module: nn.Module) -> bool:
 
 def _restore(module: nn.Module) -> None:
     vars(module).pop(known.EXCLUDED, None)
+    vars(module).pop(known.WAS_HOOKED, None)
     uninstall(module)
     unswap(module)
 

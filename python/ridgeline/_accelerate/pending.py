@@ -66,8 +66,8 @@ def call(callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
             return value.norm._fused(value.input, value.residual, *activation, None)
         else:
             value = value.run("this activation's backward would need the residual unchanged")
-    if not args and not kwargs:
-        if known.is_deferrable(callee) and isinstance(value, Tensor):
+    if not args and not kwargs and isinstance(value, Tensor):
+        if known.is_deferrable(callee):
             return Pending(callee, value, None)
         forward = known.open_forward(callee)
         if forward is not None:

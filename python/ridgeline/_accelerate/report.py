@@ -67,5 +67,5 @@ def _describe(sighting: Sighting, standing_obstacle: str | None) -> str:
     text += f" ({sighting.layout})"
     if sighting.activation is not None:
         return text
-    unknown = "it was hooked, or was called from code that is not followed"
+    unknown = "the code that called it is not followed, or a hook was in place"
     return f"{text}: {sighting.obstacle or standing_obstacle or unknown}"

@@ -21,6 +21,8 @@ from ridgeline._accelerate.expressions import (
     used_at,
 )
 
+_MODES = ("autocast", "enable_grad", "inference_mode", "no_grad", "record_function")
+
 
 @dataclasses.dataclass
 class _State:
@@ -38,6 +40,12 @@ def _assign(name: str, value: ast.expr, where: ast.stmt) -> ast.stmt:
 
 def _load(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
+
+
+def _only_sets_a_mode(item: ast.withitem) -> bool:
+    """Any other context might swallow an exception, and with it the code that settles a norm."""
+    function = getattr(item.context_expr, "func", None)
+    return getattr(function, "attr", getattr(function, "id", None)) in _MODES
 
 
 class Rewriter:
@@ -87,6 +95,8 @@ class Rewriter:
                 return self._branch(node, state)
             case ast.For(orelse=[]) | ast.While(orelse=[]):
                 return self._loop(node, state)
+            case ast.With() if all(_only_sets_a_mode(item) for item in node.items):
+                return self._with(node, state)
             case ast.Pass():
                 return [node]
         before = self._hold(state.pending, None, node, state)
@@ -187,6 +197,14 @@ class Rewriter:
         state.pending = paths[0].pending | paths[1].pending
         rewritten = ast.If(self.expressions.eager(node.test), blocks[0], blocks[1])
         return [*before, ast.copy_location(rewritten, node)]
+
+    def _with(self, node: ast.With, state: _State) -> list[ast.stmt]:
+        before = self._hold(state.pending, None, node, state)
+        outside = self.leaving
+        self.leaving = outside or f"its output leaves the block at line {node.lineno}"
+        body = self._closed_block(node.body, state, keep=set())
+        self.leaving = outside
+        return [*before, ast.copy_location(ast.With(node.items, body), node)]
 
     def _loop(self, node: ast.For | ast.While, state: _State) -> list[ast.stmt]:
         # A norm may stay pending between rounds only where iterating runs none of the model's code.

@@ -50,7 +50,7 @@ def recompile(function: FunctionType, name: str) -> Recompiled | str:
             rewriter = Rewriter(function, tree, leaving)
             body = [_unless_replaced(tree, name), *rewriter.body()]
             if not rewriter.expressions.changed:
-                return "calls no layer directly"
+                return "does nothing with a layer's output that could be fused"
             versions.append(_build(function, path, body))
     return Recompiled(*versions)
 

@@ -43,6 +43,8 @@ def obstacle(norm: nn.Module) -> str | None:
         return f"Ridgeline has no {kind.__name__}"
     if nn.utils.parametrize.is_parametrized(norm):
         return "it is parametrized"
+    if not kind.forward.__module__.startswith("torch.nn."):
+        return "it has its own forward"
     for name in _OWN_METHODS:
         if getattr(kind, name, None) is not getattr(base, name, None) or name in vars(norm):
             return f"it has its own {name}"

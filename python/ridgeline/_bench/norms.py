@@ -5,10 +5,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+import ridgeline.nn
 from ridgeline._accelerate import accelerate
 from ridgeline._bench import timing
 from ridgeline._bench.result import COMPILED, EAGER, OURS, Result
@@ -29,11 +31,10 @@ class Block(nn.Module):
         return self.activation(x)
 
 
-def make_norm(op: str, shape: tuple[int, ...], dtype: torch.dtype) -> nn.Module:
+def make_norm(op: str, shape: tuple[int, ...], dtype: torch.dtype, layers: Any = nn) -> nn.Module:
     if op == "group":  # PyTorch's wants parameters of the input's dtype
-        return nn.GroupNorm(32, shape[1], dtype=dtype)
-    norm: nn.Module = getattr(nn, f"{op.title()}Norm{len(shape) - 2}d")(shape[1], affine=True)
-    return norm
+        return layers.GroupNorm(32, shape[1], dtype=dtype)
+    return getattr(layers, f"{op.title()}Norm{len(shape) - 2}d")(shape[1], affine=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +64,10 @@ class NormWorkload:
         order = {"first": axes, "last": [0, *axes[2:], 1], "chwn": [*axes[1:], 0]}[self.layout]
         return torch.empty_permuted(self.shape, order, dtype=self.dtype, device=device).normal_()
 
-    def block(self, device: torch.device) -> nn.Module:
-        block = Block(make_norm(self.op, self.shape, self.dtype), _ACTIVATIONS[self.activation]())
+    def block(self, device: torch.device, layers: Any = nn) -> nn.Module:
+        block = Block(
+            make_norm(self.op, self.shape, self.dtype, layers), _ACTIVATIONS[self.activation]()
+        )
         return block.to(device).train(self.trains)
 
     def operands(self, device: torch.device) -> tuple[list[Tensor], Tensor]:
@@ -85,7 +88,7 @@ class NormWorkload:
         copies = math.ceil(timing.ROTATED_BYTES / (math.prod(self.shape) * self.dtype.itemsize))
         rotation = [self.operands(device) for _ in range(max(copies, 2))]
         eager = self.block(device)
-        blocks = {OURS: accelerate(copy.deepcopy(eager)), EAGER: eager}
+        blocks = {OURS: accelerate(self.block(device, ridgeline.nn)), EAGER: eager}
         if with_compile:
             blocks[COMPILED] = _compiled(copy.deepcopy(eager))
         self._check(blocks[OURS], eager, *rotation[0])

@@ -1,5 +1,6 @@
 """What the layers of `ridgeline.nn` add to PyTorch's."""
 
+import itertools
 import warnings
 from typing import Any, NamedTuple
 
@@ -31,16 +32,21 @@ class Sighting(NamedTuple):
 def _layout(input: Tensor) -> str:
     if input.is_contiguous():
         return "channels-first"
-    strides = input.stride()
-    if strides[1] == 1:
+    if input.dim() < 3:
+        return "strided"
+    batch, channel, *spatial = input.stride()
+    longer = zip((batch, *spatial), (input.shape[0], *input.shape[2:]), strict=True)
+    strides = [stride for stride, size in longer if size != 1]
+    if channel == 1 and all(slower >= faster for slower, faster in itertools.pairwise(strides)):
         return "channels-last"
-    return "CHWN" if strides[0] == 1 else "strided"
+    return "CHWN" if batch == 1 else "strided"
 
 
 class FusedNorm(nn.Module):
     # Class-level defaults, because `accelerate` changes a layer's class without running __init__.
     activation: str | None = None
     negative_slope: float = 0.01
+    _ridgeline_swapped_from: type | None = None
     _sightings: set[tuple[Any, ...]] | None = None
 
     def _set_activation(self, activation: str | None, negative_slope: float) -> None:
@@ -50,6 +56,12 @@ class FusedNorm(nn.Module):
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
         activation_code(self.activation, self.negative_slope)
+        if isinstance(input, torch.fx.Proxy):  # stay one node, as PyTorch's layers do
+            tracer: Any = input.tracer
+            arguments = (input,) if residual is None else (input, residual)
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
+        if not isinstance(input, Tensor):
+            raise TypeError(f"input must be a Tensor, got {type(input).__name__}")
         return self._fused(input, residual, self.activation, self.negative_slope, None)
 
     def _fused(
@@ -60,15 +72,23 @@ class FusedNorm(nn.Module):
         negative_slope: float,
         obstacle: str | None,
     ) -> Tensor:
+        layout = _layout(input)
+        if self._ridgeline_swapped_from is not None and layout in ("CHWN", "strided"):
+            input = input.contiguous()  # the model may rely on PyTorch's contiguous result
         output = self._normalise(input, residual, ACTIVATIONS[activation], negative_slope)
         if not torch.compiler.is_compiling() and self._sightings is not None:
-            self._sightings.add((activation, residual is not None, _layout(input), obstacle))
+            self._sightings.add((activation, residual is not None, layout, obstacle))
         return output
 
     def _normalise(
         self, input: Tensor, residual: Tensor | None, activation: int, negative_slope: float
     ) -> Tensor:
         raise NotImplementedError
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        raise RuntimeError(
+            "TorchScript cannot compile Ridgeline's layers: call ridgeline.restore(model) first"
+        )
 
     def extra_repr(self) -> str:
         text = super().extra_repr()

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit._trace import is_tracing
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 import ridgeline._norm.shapes  # noqa: F401
@@ -30,13 +31,15 @@ def normalise(
     result: Any
     if has_torch_function_variadic(input, weight, bias, residual):
         result = handle_torch_function(normalise, operands, *operands, running, options)
-    elif is_transforming():
+    elif is_transforming() or is_tracing():
         result = _with_plain_ops(operands, running, options)
     elif torch.compiler.is_compiling():
         result = _without_mutation(operands, running, options)
     else:
         try:
-            if running.momentum is None:
+            # `model.type(dtype)` casts the counter too.
+            counts_in_floats = running.batches is not None and running.batches.dtype != torch.int64
+            if running.momentum is None or counts_in_floats:
                 result = _without_mutation(operands, running, options)
             elif needs_grad(operands):
                 result = eager_norm(*operands, running, options)
@@ -70,7 +73,8 @@ def _under_autocast(parameter: Tensor | None, input: Tensor) -> Tensor | None:
 def _without_mutation(operands: Operands, running: Running, options: Options) -> Tensor:
     """For the compiler, and for a cumulative average, whose rate stays on the device."""
     tracks = options.use_input_stats and running.mean is not None
-    save = tracks or needs_grad(operands)
+    # An exported program may be called with gradients on.
+    save = tracks or needs_grad(operands) or torch.compiler.is_exporting()
     results: list[Tensor] = ops.norm(*operands, running.mean, running.var, *options, save)
     if tracks:
         update(running, results[1][0], results[1][1], operands[0].numel())
@@ -79,7 +83,7 @@ def _without_mutation(operands: Operands, running: Running, options: Options) ->
 
 def _with_plain_ops(operands: Operands, running: Running, options: Options) -> Tensor:
     input, weight, bias, residual = operands
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and not is_tracing():
         _check(operands, running, options)
     frozen = None
     if not options.use_input_stats and running.mean is not None and running.var is not None:
