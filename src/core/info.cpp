@@ -6,7 +6,8 @@
 namespace ridgeline {
 
 std::string describe_build() {
-  std::string text = concat("version: ", RIDGELINE_VERSION, "\nCPU instruction set: baseline\n");
+  const std::string text =
+      concat("version: ", RIDGELINE_VERSION, "\nCPU instruction set: baseline\n");
   if constexpr (cuda::kBuilt) {
     return text + concat("GPU targets: ", RIDGELINE_GPU_TARGETS, "\n", cuda::describe_devices());
   }

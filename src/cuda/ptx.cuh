@@ -30,19 +30,50 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
-/// One of a block's numbered barriers. It opens once `threads` have arrived or are waiting.
-__device__ __forceinline__ void wait_at_barrier(int barrier, int threads) {
-  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+__device__ __forceinline__ std::uint32_t shared_address(const void* shared) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
 }
 
-__device__ __forceinline__ void arrive_at_barrier(int barrier, int threads) {
-  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
+/// In shared memory. Some threads arrive without waiting, and others wait for them all to have done
+/// so. It then starts its next round.
+class Signal {
+ public:
+  __device__ __forceinline__ void expect(int threads) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(threads)
+                 : "memory");
+  }
+
+  __device__ __forceinline__ void arrive() {
+    asm volatile(
+        "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(shared_address(this))
+        : "memory");
+  }
+
+  /// Only the parity of `round` counts, so no waiter may fall two rounds behind.
+  __device__ __forceinline__ void wait(int round) const {
+    for (int done = 0; done == 0;) {
+      asm volatile(
+#if __CUDA_ARCH__ >= 900
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+#else
+          "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; "
+          "}"
+#endif
+          : "=r"(done)
+          : "r"(shared_address(this)), "r"(round & 1)
+          : "memory");
+    }
+  }
+
+ private:
+  std::uint64_t state_;
+};
 
 /// Starts a 16-byte copy that bypasses registers and L1.
 __device__ __forceinline__ void copy_async(void* shared, const void* global) {
-  const auto address = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
 }
 
 __device__ __forceinline__ void close_copy_group() {

@@ -139,7 +139,7 @@ struct Planner {
   }
 
   std::optional<ResidentSplit> pipeline() const {
-    constexpr int kReservedBytes = 3072;  // by the driver, and for the kernel's static arrays
+    constexpr int kReservedBytes = 3200;  // by the driver, and for the kernel's static arrays
     ResidentSplit split = resident_pieces(tuning.pipeline_tile_bytes);
     const int64_t pieces = problem.statistics() * split.team;
     split.rows.lanes =

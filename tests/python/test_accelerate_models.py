@@ -25,7 +25,8 @@ def test_torchvision_resnet50(device, memory_format):
     assert_same_results(plain, fast, images(device, 3, 3, 64, 64))
     assert count_fused(fast) == (49, 53)
     assert fusions(fast)["layer2.0.bn3"] == "add and relu"
-    assert ("channels-last" in ridgeline.explain(fast)) == (memory_format is not None)
+    if device == "cpu":  # the GPU's float64 convolutions have no channels-last form
+        assert ("channels-last" in ridgeline.explain(fast)) == (memory_format is not None)
 
 
 def test_timm_resnet18(device):

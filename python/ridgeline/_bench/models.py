@@ -52,6 +52,7 @@ class ModelWorkload:
     name: str
     build: Callable[[torch.device], tuple[nn.Module, Tensor, Tensor]]
     channels_last: bool
+    """Also whether torch.compile runs: this is its better layout."""
 
     def _trainer(self, implementation: str, device: torch.device) -> Trainer:
         torch.backends.cudnn.benchmark = True
@@ -70,7 +71,8 @@ class ModelWorkload:
         return Trainer(model, images, labels)
 
     def compile_peer(self, device: torch.device) -> None:
-        self._trainer(COMPILED, device).step()
+        if self.channels_last:
+            self._trainer(COMPILED, device).step()
 
     def _time(self, implementation: str, device: torch.device) -> tuple[float, float]:
         timing.release_memory(device)
@@ -89,7 +91,7 @@ class ModelWorkload:
         return seconds / _STEPS_A_ROUND * 1e3, peak / 1e6
 
     def measure(self, device: torch.device, with_compile: bool) -> Result:
-        names = [OURS, EAGER] + [COMPILED] * with_compile
+        names = [OURS, EAGER] + [COMPILED] * (with_compile and self.channels_last)
         found = {name: self._time(name, device) for name in names}
         times = {name: {"step": milliseconds} for name, (milliseconds, _) in found.items()}
         peaks = {name: peak for name, (_, peak) in found.items()} if device.type == "cuda" else None

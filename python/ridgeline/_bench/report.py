@@ -40,12 +40,13 @@ def print_tables(results: list[Result], device: torch.device) -> None:
         members = [result for result in results if result.table == title]
         rows = [_cells(result) for result in members]
         table = Table(box=box.MARKDOWN)
-        for heading in rows[0]:
+        headings = list(max(rows, key=len))
+        for heading in headings:
             table.add_column(
                 heading, justify="left" if heading == "workload" else "right", overflow="fold"
             )
         for row in rows:
-            table.add_row(*row.values())
+            table.add_row(*(row.get(heading, "") for heading in headings))
         mean = statistics.geometric_mean(result.speedup() for result in members)
         console.print(f"\n{title} (geometric mean speed-up {mean:.2f})", table)
 

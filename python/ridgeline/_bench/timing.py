@@ -59,10 +59,14 @@ def microseconds_per_call(calls: Sequence[Callable[[], object]], device: torch.d
     with torch.cuda.stream(stream):
         for _ in range(2):
             calls[0]()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+        # Not `torch.cuda.graph`, whose garbage collection would take most of the benchmark's time.
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        graph.capture_begin()
         run_round()
-    time.sleep(0.15)  # capture frees memory, and kernels run slower for a moment after that
+        graph.capture_end()
+    time.sleep(0.15)  # kernels run slower for a moment after memory has been freed
 
     events = [torch.cuda.Event(enable_timing=True) for _ in range(16)]
     for _ in range(3):

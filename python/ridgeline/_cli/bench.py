@@ -34,12 +34,13 @@ def run(filter: str, json: Path | None, plot: Path | None, no_compile: bool) -> 
 
     if not no_compile:
         suite.compile_ahead(chosen, device)
-    results = [
-        workload.measure(device, not no_compile)
-        for workload in with_progress(chosen, lambda workload: workload.name)
-    ]
-    report.print_tables(results, device)
-    if json is not None:
-        report.write_json(results, device, json)
+    results = []
+    try:
+        for workload in with_progress(chosen, lambda workload: workload.name):
+            results.append(workload.measure(device, not no_compile))
+            if json is not None:
+                report.write_json(results, device, json)
+    finally:  # an interrupted run still shows what it has
+        report.print_tables(results, device)
     if plot is not None:
         report.draw_chart(results, device, plot)

@@ -25,6 +25,7 @@ struct Pipeline {
 
   /// What the streaming threads and a tile's clerk tell each other.
   struct Desk {
+    cuda::Signal reduced, decided;
     Total of_warp[kPipelineLanes / cuda::kWarp];
     Extent now, next;
     Coefficients<float> coefficients, next_prior;
@@ -37,7 +38,12 @@ struct Pipeline {
   E elements{pass};
 
   __device__ __forceinline__ void open() const {
-    if (threadIdx.x < split.slots) announce(desks[threadIdx.x], first_index(threadIdx.x));
+    if (threadIdx.x < split.slots) {
+      Desk& desk = desks[threadIdx.x];
+      desk.reduced.expect(split.rows.lanes);
+      desk.decided.expect(cuda::kWarp);
+      announce(desk, first_index(threadIdx.x));
+    }
     __syncthreads();
   }
 
@@ -49,47 +55,52 @@ struct Pipeline {
     // `ahead` runs `lag` pieces in front of `behind`.
     int64_t ahead = blockIdx.x;
     int64_t behind = ahead - int64_t{split.lag} * gridDim.x;
-    int ahead_slot = 0, behind_slot = 0;
+    Turn reducing, applying;
 #pragma unroll 1
     for (; behind < pieces; ahead += gridDim.x, behind += gridDim.x) {
-      if (ahead < pieces) reduce(take_turn(ahead_slot));
-      if (behind >= 0) apply(take_turn(behind_slot));
+      if (ahead < pieces) reduce(reducing.take(split.slots));
+      if (behind >= 0) apply(applying.take(split.slots));
     }
   }
 
   __device__ __forceinline__ void clerk(int slot) const {
     const int lane = threadIdx.x % cuda::kWarp;
-    const int64_t round = int64_t{split.slots} * gridDim.x;
+    const int64_t stride = int64_t{split.slots} * gridDim.x;
     Desk& desk = desks[slot];
+    int round = 0;
 #pragma unroll 1
-    for (int64_t index = first_index(slot); index < pieces; index += round) {
+    for (int64_t index = first_index(slot); index < pieces; index += stride, ++round) {
       const RowPiece piece = piece_at(index);
       const Stray stray = Stray::of(piece, lane);
       Total total =
           stray.present ? total_of_stray(elements, pass.prior(piece.cell), stray.at) : Total{};
 
-      cuda::wait_at_barrier(reduced(slot), party());
+      desk.reduced.wait(round);
       if (lane < split.rows.lanes / cuda::kWarp) total = merge(total, desk.of_warp[lane]);
       post(cuda::reduce_lanes(total, cuda::kWarp), piece.cell, index);
       prefetch(index + int64_t{split.prefetch_steps} * gridDim.x);
       if (lane == 0) {
         desk.now = Extent::of(piece);
-        announce(desk, index + round);
+        announce(desk, index + stride);
       }
       decide(desk, piece.cell, index);
       __syncwarp();
       const Coefficients<float> coefficients = desk.coefficients;
-      cuda::arrive_at_barrier(decided(slot), party());
+      desk.decided.arrive();
       if (stray.present) apply_to_stray(elements, coefficients, stray.at);
     }
   }
 
  private:
-  // Barrier 0 is that of __syncthreads.
-  static __device__ __forceinline__ int reduced(int slot) { return 1 + slot; }
-  static __device__ __forceinline__ int decided(int slot) { return 1 + kMaxSlots + slot; }
-  static_assert(1 + 2 * kMaxSlots <= 16, "a block has 16 barriers");
-  __device__ __forceinline__ int party() const { return split.rows.lanes + cuda::kWarp; }
+  struct Turn {
+    int slot = 0, round = 0;
+
+    __device__ __forceinline__ Turn take(int slots) {
+      const Turn taken = *this;
+      *this = slot + 1 < slots ? Turn{slot + 1, round} : Turn{0, round + 1};
+      return taken;
+    }
+  };
 
   __device__ __forceinline__ ResidentTile<E> tile(int slot) const {
     return {elements, split.rows, slot};
@@ -103,25 +114,19 @@ struct Pipeline {
     return blockIdx.x + int64_t{slot} * gridDim.x;
   }
 
-  __device__ __forceinline__ int take_turn(int& slot) const {
-    const int taken = slot;
-    slot = slot + 1 == split.slots ? 0 : slot + 1;
-    return taken;
-  }
-
-  __device__ __forceinline__ void reduce(int slot) const {
-    Desk& desk = desks[slot];
+  __device__ __forceinline__ void reduce(Turn turn) const {
+    Desk& desk = desks[turn.slot];
     cuda::wait_for_copy_groups(split.slots - 1 - split.lag);
-    const Total own = tile(slot).reduce(desk.next, desk.next_prior);
+    const Total own = tile(turn.slot).reduce(desk.next, desk.next_prior);
     const Total total = cuda::reduce_lanes(own, cuda::kWarp);
     if (threadIdx.x % cuda::kWarp == 0) desk.of_warp[threadIdx.x / cuda::kWarp] = total;
-    cuda::arrive_at_barrier(reduced(slot), party());
+    desk.reduced.arrive();
   }
 
-  __device__ __forceinline__ void apply(int slot) const {
-    const Desk& desk = desks[slot];
-    cuda::wait_at_barrier(decided(slot), party());
-    tile(slot).apply_and_refill(desk.now, desk.coefficients, desk.next);
+  __device__ __forceinline__ void apply(Turn turn) const {
+    const Desk& desk = desks[turn.slot];
+    desk.decided.wait(turn.round);
+    tile(turn.slot).apply_and_refill(desk.now, desk.coefficients, desk.next);
     cuda::close_copy_group();
   }
 
