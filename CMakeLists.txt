@@ -36,7 +36,10 @@ add_library(ridgeline_objects OBJECT
   src/norm/plan.cpp
   src/norm/problem.cpp
   src/norm/tuning.cpp
-  src/norm/validate.cpp)
+  src/norm/validate.cpp
+  src/weight_norm/slices.cpp
+  src/weight_norm/validate.cpp
+  src/weight_norm/weight_norm.cpp)
 target_include_directories(ridgeline_objects PUBLIC include src)
 target_compile_definitions(ridgeline_objects PRIVATE RIDGELINE_VERSION="${PROJECT_VERSION}")
 # Without contraction, backward recomputes the very bits that forward saw.

@@ -25,7 +25,8 @@ target_sources(ridgeline_objects PRIVATE
   src/norm/cuda/bfloat16.cu
   src/norm/cuda/float16.cu
   src/norm/cuda/float32.cu
-  src/norm/cuda/float64.cu)
+  src/norm/cuda/float64.cu
+  src/weight_norm/cuda/slices.cu)
 set_target_properties(ridgeline_objects PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 target_compile_definitions(ridgeline_objects
   PUBLIC RIDGELINE_HAS_CUDA=1

@@ -29,9 +29,7 @@ BasicTensorView<Void> half_of(const BasicTensorView<Void>& pair, int index) {
   if (pair.sizes.size() != 3 || pair.sizes[0] != 2) {
     throw std::invalid_argument("norm: statistics must have the shape (2, samples, groups)");
   }
-  using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
-  const int64_t bytes = pair.strides[0] * (pair.dtype == DType::float64 ? 8 : 4);
-  return {static_cast<Byte*>(pair.data) + index * bytes,
+  return {advance(pair, index * pair.strides[0]),
           pair.dtype,
           {pair.sizes[1], pair.sizes[2]},
           {pair.strides[1], pair.strides[2]},
@@ -57,17 +55,17 @@ Tensors norm_tracking(const Tensor& input, const MaybeTensor& weight, const Mayb
       .num_batches_tracked = view.write("num_batches_tracked", num_batches_tracked)};
   const Device device = args.input.device;
 
-  Tensors results{empty_like(input)};
+  Tensors results{allocate_like(input)};
   args.output = view.write("output", results.back());
   if (save) {
     const NormSavedState saved = norm_saved_state(args.input, residual.has_value(), options);
     const Dims& sizes = saved.statistics_sizes;
-    results.push_back(empty({2, sizes[0], sizes[1]}, saved.statistics_dtype, device));
+    results.push_back(allocate({2, sizes[0], sizes[1]}, saved.statistics_dtype, device));
     const TensorView statistics = view.write("statistics", results.back());
     args.mean = half_of(statistics, 0);
     args.variance = half_of(statistics, 1);
     if (saved.mask_bytes) {
-      results.push_back(empty({*saved.mask_bytes}, DType::uint8, device));
+      results.push_back(allocate({*saved.mask_bytes}, DType::uint8, device));
       args.mask = view.write("mask", results.back());
     }
   }
@@ -128,12 +126,12 @@ Tensors norm_grad(const Tensor& grad_output, const Tensor& input, const MaybeTen
   };
   const auto keep_like = [&](const std::optional<ConstTensorView>& parameter) {
     if (!parameter) throw std::invalid_argument("norm: an absent parameter has no gradient");
-    return keep(empty(parameter->sizes, parameter->dtype, device));
+    return keep(allocate(parameter->sizes, parameter->dtype, device));
   };
-  if ((wanted & 1) != 0) args.grad_input = keep(empty_like(input));
+  if ((wanted & 1) != 0) args.grad_input = keep(allocate_like(input));
   if ((wanted & 2) != 0) args.grad_weight = keep_like(args.weight);
   if ((wanted & 4) != 0) args.grad_bias = keep_like(args.bias);
-  if ((wanted & 8) != 0) args.grad_residual = keep(empty_like(input));
+  if ((wanted & 8) != 0) args.grad_residual = keep(allocate_like(input));
   norm_backward(args, options, CallScope(device, norm_backward_workspace(args, options)).context());
   return results;
 }

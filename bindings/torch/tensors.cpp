@@ -86,7 +86,7 @@ std::optional<TensorView> Viewer::write(const char* name, const MaybeTensor& ten
   return tensor ? std::optional(write(name, *tensor)) : std::nullopt;
 }
 
-Tensor empty(const Dims& sizes, DType dtype, Device device) {
+Tensor allocate(const Dims& sizes, DType dtype, Device device) {
   const Dims strides = contiguous_strides(sizes);
   const std::int32_t code = dtype_codes().at(static_cast<int>(dtype));
   const bool cuda = device.type == DeviceType::cuda;
@@ -99,7 +99,7 @@ Tensor empty(const Dims& sizes, DType dtype, Device device) {
   return Tensor(handle);
 }
 
-Tensor empty_like(const Tensor& tensor) {
+Tensor allocate_like(const Tensor& tensor) {
   try {
     return torch::stable::empty_like(tensor);
   } catch (const std::exception&) {
@@ -115,7 +115,7 @@ CallScope::CallScope(Device device, std::size_t workspace_bytes) {
     context_.stream = current_stream(device.index);
   }
   if (workspace_bytes > 0) {
-    workspace_ = empty({static_cast<std::int64_t>(workspace_bytes)}, DType::uint8, device);
+    workspace_ = allocate({static_cast<std::int64_t>(workspace_bytes)}, DType::uint8, device);
     context_.workspace = workspace_->mutable_data_ptr();
     context_.workspace_bytes = workspace_bytes;
   }

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <type_traits>
 
 #include "ridgeline/context.h"
 #include "ridgeline/tensor.h"
@@ -24,8 +25,15 @@ struct Viewer {
   std::optional<TensorView> write(const char* name, const MaybeTensor& tensor) const;
 };
 
-Tensor empty(const Dims& sizes, DType dtype, Device device);
-Tensor empty_like(const Tensor& tensor);
+Tensor allocate(const Dims& sizes, DType dtype, Device device);
+Tensor allocate_like(const Tensor& tensor);
+
+/// The address of element `offset` of the view's memory.
+template <class Void>
+Void* advance(const BasicTensorView<Void>& view, std::int64_t offset) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
+  return static_cast<Byte*>(view.data) + offset * element_bytes(view.dtype);
+}
 
 /// Selects a device, and holds a workspace on it, for the length of one call.
 class CallScope {

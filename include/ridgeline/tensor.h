@@ -8,6 +8,23 @@ namespace ridgeline {
 
 enum class DType : std::uint8_t { float16, bfloat16, float32, float64, int64, uint8 };
 
+/// The dtype in which arithmetic on `dtype` is done, and statistics are saved.
+constexpr DType wide_dtype(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
+
+constexpr int element_bytes(DType dtype) {
+  switch (dtype) {
+    case DType::uint8:
+      return 1;
+    case DType::float16:
+    case DType::bfloat16:
+      return 2;
+    case DType::float32:
+      return 4;
+    default:
+      return 8;
+  }
+}
+
 enum class DeviceType : std::uint8_t { cpu, cuda };
 
 struct Device {

@@ -1,4 +1,4 @@
-"""Fused instance, batch and group norm at memory speed.
+"""Fused instance, batch, group and weight norm at memory speed.
 
 Importing this package loads no framework: each name below does so on first use.
 """

@@ -1,6 +1,7 @@
 """Loads the PyTorch binding, and holds what all its ops share."""
 
-from typing import NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 from ridgeline._library import library_path
 
@@ -19,11 +20,55 @@ ops = torch.ops.ridgeline
 library = torch.library.Library("ridgeline", "FRAGMENT")
 
 
-def is_transforming() -> bool:
-    """Whether torch.func or forward-mode autograd is at work. Both need plain ops."""
+def needs_grad(operands: Iterable[object]) -> bool:
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if getattr(operand, "requires_grad", False):
+                return True
+    return False
+
+
+def needs_plain_ops() -> bool:
+    """Whether torch.func, forward-mode autograd or the TorchScript tracer is at work."""
     return (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.jit._trace.is_tracing()
     )
+
+
+def needs_plain_backward(grad: torch.Tensor) -> bool:
+    """Whether this backward pass is itself being differentiated or batched."""
+    batched = torch._C._functorch.is_legacy_batchedtensor
+    return torch.is_grad_enabled() or needs_plain_ops() or batched(grad)
+
+
+def check_stand_ins(
+    check: Callable[..., None], read: Iterable[Any], written: Iterable[Any], scalars: Iterable[Any]
+) -> None:
+    """Lets the core validate a call whose own tensors have no memory to show it."""
+    if torch.compiler.is_compiling() or torch.jit._trace.is_tracing():
+        return
+
+    def stand_in(tensor: Any, dense: bool) -> Any:
+        if not isinstance(tensor, torch.Tensor):
+            return tensor
+        shape = tensor.shape if dense else ()
+        return torch.empty(shape, dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+    with torch._C._DisableFuncTorch():
+        tensors = [stand_in(t, False) for t in read] + [stand_in(t, True) for t in written]
+        try:
+            check(*tensors, *scalars)
+        except RuntimeError as error:
+            raise_clearly(error)
+
+
+def check_model(function: str, model: object, argument: str = "model") -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"{function}: {argument} must be a torch.nn.Module, got {type(model).__name__}"
+        )
 
 
 def raise_clearly(error: RuntimeError) -> NoReturn:

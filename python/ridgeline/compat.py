@@ -3,6 +3,7 @@
 from ridgeline import nn as _nn
 from ridgeline._norm import autograd as _autograd
 from ridgeline._norm import options as _options
+from ridgeline._weight_norm import route as _weights
 
 import torch  # isort: skip  (after the binding, which explains a missing PyTorch)
 
@@ -10,6 +11,8 @@ __all__ = [
     "InstanceNorm3dNVFuser",
     "instance_norm_nvfuser_backward",
     "instance_norm_nvfuser_forward",
+    "weight_norm_bwd",
+    "weight_norm_fwd",
 ]
 
 
@@ -86,3 +89,35 @@ def instance_norm_nvfuser_backward(
     wanted = _autograd.INPUT | _autograd.WEIGHT | _autograd.BIAS
     dx, dw, db = _autograd.norm_grad(*operands, *_instance_norm(use_input_stats, 0.0), wanted)
     return [dx.movedim(1, -1) if channels_last else dx, dw, db]
+
+
+def _wide_norms(norms: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """These functions keep norms in float32, but the kernels keep a float64 v's in float64."""
+    return norms.double() if (v.dtype, norms.dtype) == (torch.float64, torch.float32) else norms
+
+
+@torch.no_grad()
+def weight_norm_fwd(
+    w_out: torch.Tensor, norms_out: torch.Tensor, v: torch.Tensor, g: torch.Tensor, dim: int | None
+) -> None:
+    """Writes the weight to `w_out`, and the norms of `v` to `norms_out`: float32, shaped like g."""
+    norms = _wide_norms(norms_out, v)
+    torch.ops.ridgeline.weight_norm_out(w_out, norms, v, g, _weights.dim_code(dim))
+    if norms is not norms_out:
+        norms_out.copy_(norms)
+
+
+@torch.no_grad()
+def weight_norm_bwd(
+    grad_v_out: torch.Tensor,
+    grad_g_out: torch.Tensor,
+    grad_w: torch.Tensor,
+    v: torch.Tensor,
+    g: torch.Tensor,
+    norms: torch.Tensor,
+    dim: int | None,
+) -> None:
+    """Writes the gradients of `v` and `g` to the first two arguments."""
+    torch.ops.ridgeline.weight_norm_grad_out(
+        grad_v_out, grad_g_out, grad_w, v, g, _wide_norms(norms, v), _weights.dim_code(dim)
+    )

@@ -1,8 +1,8 @@
-"""The norms of `torch.nn.functional`, with an activation and a residual add fused in.
+"""The norms of `torch.nn.functional` with an activation and an add fused in, and weight norm.
 
-Each computes `activation(norm(input) * weight + bias + residual)`, and returns it in the input's
-dtype and layout. `activation` is None, "relu", "leaky_relu", "silu" or "gelu". `residual` has the
-input's shape and dtype.
+Each of the former computes `activation(norm(input) * weight + bias + residual)`, and returns it in
+the input's dtype and layout. `activation` is None, "relu", "leaky_relu", "silu" or "gelu".
+`residual` has the input's shape and dtype.
 """
 
 from __future__ import annotations
@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING
 
 from ridgeline._norm import options as _options
 from ridgeline._norm.route import normalise as _normalise
+from ridgeline._weight_norm import route as _weights
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from torch import Tensor
 
-__all__ = ["batch_norm", "group_norm", "instance_norm"]
+__all__ = ["batch_norm", "group_norm", "instance_norm", "weight_norm", "weight_norm_many"]
 
 
 def instance_norm(
@@ -77,6 +80,30 @@ def group_norm(
     code = _options.activation_code(activation, negative_slope)
     options = _options.Options(_options.GROUP, num_groups, True, eps, code, negative_slope)
     return _normalise(input, weight, bias, residual, _options.NOT_RUNNING, options)
+
+
+def weight_norm(v: Tensor, g: Tensor, dim: int | None = 0, *, eps: float = 0.0) -> Tensor:
+    """`g * v / (norm(v) + eps)`, the norm taken over every axis but `dim`.
+
+    As in PyTorch, `dim=None` and `dim=-1` mean the whole tensor, while -2 counts from the end.
+    """
+    return _weights.weights([v], [g], [_weights.dim_code(dim)], eps)[0]
+
+
+def weight_norm_many(
+    vs: Sequence[Tensor], gs: Sequence[Tensor], dims: Sequence[int | None], *, eps: float = 0.0
+) -> list[Tensor]:
+    """`weight_norm` of many weights on one device, in a few launches and one autograd node.
+
+    The v and g of a result that is not used get no gradient.
+    """
+    if not len(vs) == len(gs) == len(dims):
+        raise ValueError(
+            "weight_norm_many: vs, gs and dims must have one length, got"
+            f" {len(vs)}, {len(gs)} and {len(dims)}"
+        )
+    codes = [_weights.dim_code(dim) for dim in dims]
+    return list(_weights.weights(list(vs), list(gs), codes, eps)) if codes else []
 
 
 def _running(mean: Tensor | None, var: Tensor | None, momentum: float) -> _options.Running:

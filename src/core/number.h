@@ -27,23 +27,7 @@ struct BFloat16 {
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-constexpr DType wide_dtype(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
-
 constexpr bool is_floating(DType dtype) { return dtype <= DType::float64; }
-
-constexpr int element_bytes(DType dtype) {
-  switch (dtype) {
-    case DType::uint8:
-      return 1;
-    case DType::float16:
-    case DType::bfloat16:
-      return 2;
-    case DType::float32:
-      return 4;
-    default:
-      return 8;
-  }
-}
 
 RIDGELINE_INLINE float widen(float value) { return value; }
 RIDGELINE_INLINE double widen(double value) { return value; }

@@ -8,8 +8,15 @@
 
 namespace ridgeline::norm {
 
+enum class Scaling : std::uint8_t {
+  deviation,
+  /// Weight norm: no centring, and `variance` holds the Euclidean norm. There may be no `mean`.
+  length,
+};
+
 struct Call {
   Problem problem;
+  Scaling scaling = Scaling::deviation;
   Activation activation = Activation::none;
   bool adds = false;    // a residual, of which backward may have only the mask
   bool frozen = false;  // the statistics do not depend on the input

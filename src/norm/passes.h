@@ -7,6 +7,7 @@
 //   finish   does the jobs that sum over samples: running statistics, parameter gradients
 #pragma once
 
+#include "core/length.h"
 #include "norm/call.h"
 #include "norm/totals.h"
 
@@ -21,7 +22,9 @@ struct Coefficients {
 
 template <class A>
 RIDGELINE_INLINE A inverse_deviation(const Call& call, A variance) {
-  return quick_inverse_root(variance + static_cast<A>(call.eps));
+  const auto eps = static_cast<A>(call.eps);
+  return call.scaling == Scaling::length ? inverse_length(variance, eps)
+                                         : quick_inverse_root(variance + eps);
 }
 
 /// Backward recomputes the activation's input from these, so both passes must get the same bits.
@@ -47,11 +50,14 @@ struct ForwardPass : ForwardCall {
   RIDGELINE_INLINE Total weigh(Total total, Cell /*cell*/) const { return total; }
 
   RIDGELINE_INLINE Summary conclude(Total total, Cell /*cell*/) const {
+    if (scaling == Scaling::length) {
+      return {0, std::sqrt(total.m2 + total.count * total.mean * total.mean)};
+    }
     return {total.mean, total.count == 0 ? 0 : quick_divide(total.m2, total.count)};
   }
 
   RIDGELINE_INLINE void publish(Summary summary, Cell cell) const {
-    mean.at<A>(cell.sample, problem.group_of(cell)) = summary.mean;
+    if (mean) mean.at<A>(cell.sample, problem.group_of(cell)) = summary.mean;
     variance.at<A>(cell.sample, problem.group_of(cell)) = summary.variance;
     if (problem.samples == 1) track(cell.channel, summary);
   }
@@ -119,7 +125,7 @@ struct BackwardPass : BackwardCall {
 
   RIDGELINE_INLINE Coefficients<A> prior(Cell cell) const {
     const int64_t group = problem.group_of(cell);
-    return normalising(*this, cell, mean.at<A>(cell.sample, group),
+    return normalising(*this, cell, mean ? mean.at<A>(cell.sample, group) : 0,
                        variance.at<A>(cell.sample, group));
   }
 
@@ -130,6 +136,9 @@ struct BackwardPass : BackwardCall {
 
   RIDGELINE_INLINE Summary conclude(Total total, Cell cell) const {
     const A inverse = inverse_deviation_of(cell);
+    if (scaling == Scaling::length) {
+      return {length_gain(total.second, variance.at<A>(0, cell.channel), inverse), 0};
+    }
     const A factor = quick_divide(-inverse, static_cast<A>(problem.values_per_statistic()));
     return {total.second * inverse * factor * inverse, total.first * factor};
   }

@@ -6,7 +6,7 @@ FetchContent_Declare(GTest
   FIND_PACKAGE_ARGS)
 FetchContent_MakeAvailable(GTest)
 
-add_executable(ridgeline_tests core_test.cpp norm_test.cpp plan_test.cpp)
+add_executable(ridgeline_tests core_test.cpp norm_test.cpp plan_test.cpp weight_norm_test.cpp)
 target_link_libraries(ridgeline_tests PRIVATE ridgeline_objects GTest::gtest_main)
 add_test(NAME unit COMMAND ridgeline_tests)
 

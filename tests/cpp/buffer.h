@@ -3,10 +3,12 @@
 
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
 #include "cuda/runtime.h"
+#include "ridgeline/context.h"
 #include "ridgeline/tensor.h"
 
 #if RIDGELINE_HAS_CUDA
@@ -83,6 +85,25 @@ class Buffer {
   Device device_;
   std::vector<T> host_;
   T* gpu_ = nullptr;
+};
+
+template <class Run>
+void with_workspace(Device device, std::size_t bytes, const Run& run) {
+  Buffer<std::uint8_t> workspace(device, bytes);
+  run({.workspace = workspace.data(), .workspace_bytes = bytes});
+}
+
+/// The parameter is a GPU plan, or "cpu".
+class OnDevice : public testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override {
+    if (std::string_view(GetParam()) == "cpu") return;
+    if (!has_gpu()) GTEST_SKIP() << "needs a GPU";
+    device_.type = DeviceType::cuda;
+    setenv("RIDGELINE_PLAN", GetParam(), 1);
+  }
+
+  Device device_;
 };
 
 }  // namespace ridgeline

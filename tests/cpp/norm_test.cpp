@@ -3,7 +3,6 @@
 
 #include <gtest/gtest.h>
 
-#include <cstdlib>
 #include <random>
 
 #include "buffer.h"
@@ -132,9 +131,9 @@ struct Trial {
         .grad_input = grad_input.view(dtype, sizes, result_strides),
         .grad_weight = grad_weight.view(DType::float32, {sizes[1]}, {1})};
 
-    with_workspace(norm_forward_workspace(forward, options),
+    with_workspace(device, norm_forward_workspace(forward, options),
                    [&](const Context& context) { norm_forward(forward, options, context); });
-    with_workspace(norm_backward_workspace(backward, options),
+    with_workspace(device, norm_backward_workspace(backward, options),
                    [&](const Context& context) { norm_backward(backward, options, context); });
 
     expect(output.values(), result_strides, formula.y);
@@ -142,24 +141,10 @@ struct Trial {
     const std::vector<float> found = grad_weight.values();
     for (int64_t c = 0; c < sizes[1]; ++c) ASSERT_NEAR(found[c], formula.dweight[c], 1e-4);
   }
-
-  template <class Run>
-  void with_workspace(std::size_t bytes, const Run& call) const {
-    Buffer<std::uint8_t> workspace(device, bytes);
-    call({.workspace = workspace.data(), .workspace_bytes = bytes});
-  }
 };
 
-// The parameter is a GPU plan, or "cpu".
-class Norm : public testing::TestWithParam<const char*> {
+class Norm : public OnDevice {
  protected:
-  void SetUp() override {
-    if (std::string_view(GetParam()) == "cpu") return;
-    if (!has_gpu()) GTEST_SKIP() << "needs a GPU";
-    device_.type = DeviceType::cuda;
-    setenv("RIDGELINE_PLAN", GetParam(), 1);
-  }
-
   template <class T>
   void sweep(DType dtype, double rounding) {
     for (const Dims& sizes : {Dims{8, 24, 200}, Dims{3, 9, 301}}) {
@@ -173,8 +158,6 @@ class Norm : public testing::TestWithParam<const char*> {
       trial.run(NormKind::group, contiguous_strides(sizes), dense_strides(sizes, {0, 2, 1}));
     }
   }
-
-  Device device_;
 };
 
 TEST_P(Norm, Float16) { sweep<Half>(DType::float16, 0x1p-10); }

@@ -29,6 +29,15 @@ def laid_out(tensor, layout):
     return torch.empty_permuted(tensor.shape, order, **like).copy_(tensor)
 
 
+def placed(tensor, order, steps, offset):
+    """The same values in `order`, with gaps and an offset, among NaNs that must not be read."""
+    padded = [size * step for size, step in zip(tensor.shape, steps, strict=True)]
+    strides = torch.empty_permuted(padded, order, device="meta").stride()
+    memory = tensor.new_full((math.prod(padded) + offset + 16,), math.nan)
+    strides = [stride * step for stride, step in zip(strides, steps, strict=True)]
+    return memory.as_strided(tensor.shape, strides, offset).copy_(tensor).detach()
+
+
 def moments(x, kind, groups=1):
     """Mean and biased variance, as (samples, channels)."""
     n, c = x.shape[:2]

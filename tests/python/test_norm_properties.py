@@ -6,7 +6,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from norm_oracle import ACTIVATIONS, DTYPES, KINDS, Case
+from norm_oracle import ACTIVATIONS, DTYPES, KINDS, Case, placed
 
 
 @st.composite
@@ -30,15 +30,6 @@ def cases(draw):
         parameters=(draw(form), draw(form)),
         parameter_dtype=draw(st.sampled_from([torch.float32, dtype])),
     )
-
-
-def placed(tensor, order, steps, offset):
-    """The same values in `order`, with gaps and an offset, among NaNs that must not be read."""
-    padded = [size * step for size, step in zip(tensor.shape, steps, strict=True)]
-    strides = torch.empty_permuted(padded, order, device="meta").stride()
-    memory = tensor.new_full((math.prod(padded) + offset + 16,), math.nan)
-    strides = [stride * step for stride, step in zip(strides, steps, strict=True)]
-    return memory.as_strided(tensor.shape, strides, offset).copy_(tensor).detach()
 
 
 @settings(max_examples=150)

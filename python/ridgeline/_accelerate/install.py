@@ -10,7 +10,9 @@ from torch import nn
 
 from ridgeline._accelerate.known import OPEN_FORWARD
 from ridgeline._accelerate.source import recompile
+from ridgeline._weight_norm.batching import call_in_scope
 
+SCOPE = "_call_impl"
 _INSTALLED = "_ridgeline_methods"
 
 
@@ -32,14 +34,16 @@ def _reachable_methods(kind: type) -> list[str]:
 
 def _copies_itself(module: nn.Module) -> bool:
     """Its own way of copying could leave our methods bound to the original."""
-    kind = nn.utils.parametrize.type_before_parametrizations(module)
+    kind = type(module)
+    if "__getstate__" in vars(kind) and kind.__name__.startswith("Parametrized"):
+        kind = kind.__bases__[0]  # PyTorch's own, which is safe
     names = ("__getstate__", "__reduce__", "__copy__", "__deepcopy__")
     return any(getattr(kind, name, None) is not getattr(nn.Module, name, None) for name in names)
 
 
 def obstacle(module: nn.Module) -> str | None:
     """Why nothing is fused in this module's own code."""
-    if installed_methods(module):
+    if set(installed_methods(module)) - {SCOPE}:
         return None
     if _copies_itself(module):
         return f"{type(module).__name__} has its own way of being copied or pickled"
@@ -58,13 +62,17 @@ def installed_methods(module: nn.Module) -> list[str]:
 
 
 def install(module: nn.Module, names: Iterable[str] | None = None) -> None:
-    if names is None and _copies_itself(module):
+    """By default, the methods that `forward` reaches. SCOPE batches the module's weight norms."""
+    if _copies_itself(module):
         return
     own = vars(module)
     methods = {}
     for name in _reachable_methods(type(module)) if names is None else names:
         function = inspect.getattr_static(type(module), name, None)
         if name in own or not isinstance(function, FunctionType):
+            continue
+        if name == SCOPE:
+            methods[name] = MethodType(call_in_scope, module)
             continue
         recompiled = recompile(function, name)
         if not isinstance(recompiled, str):
@@ -84,9 +92,11 @@ def _our_attributes(module: nn.Module) -> list[str]:
     return installed_methods(module) + extras if _INSTALLED in vars(module) else []
 
 
-def uninstall(module: nn.Module) -> None:
+def uninstall(module: nn.Module, only: str | None = None) -> None:
+    kept = [name for name in installed_methods(module) if only not in (None, name)]
     for name in _our_attributes(module):
         vars(module).pop(name, None)
+    install(module, kept)
 
 
 def _replicate(module: nn.Module) -> nn.Module:

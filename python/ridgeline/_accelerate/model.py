@@ -9,7 +9,11 @@ from torch import nn
 from ridgeline._accelerate import known
 from ridgeline._accelerate.install import install, uninstall
 from ridgeline._accelerate.swap import is_norm, swap, unswap
+from ridgeline._accelerate.weights import dismiss, enrol
 from ridgeline._norm.layer import FusedNorm
+from ridgeline._torch import check_model
+from ridgeline._weight_norm import forms
+from ridgeline._weight_norm.layers import BUILT
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -18,6 +22,8 @@ def accelerate(
     model: Model, *, memory_format: torch.memory_format | None = None, exclude: Iterable[str] = ()
 ) -> Model:
     """Swaps the model's norms for Ridgeline's, in place, and fuses what follows where that is safe.
+
+    Weight norms are taken over too, and computed together.
 
     The model keeps its class, `state_dict` keys, parameters, hooks and results. `memory_format`
     converts it as `model.to` does. The modules named in `exclude`, as `named_modules` names them,
@@ -35,11 +41,13 @@ def accelerate(
         vars(module).pop(known.EXCLUDED, None)
         if is_norm(module):
             swap(module)
+        forms.take_over(module)
     for module in modules:
         if not is_norm(module) and any(
             _may_end_in_norm(child) for child in callable_children(module)
         ):
             install(module)
+    enrol(model)
     return model
 
 
@@ -49,11 +57,6 @@ def restore(model: Model) -> Model:
     for module in model.modules():
         _restore(module)
     return model
-
-
-def check_model(function: str, model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}")
 
 
 def callable_children(module: nn.Module) -> Iterator[nn.Module]:
@@ -76,7 +79,10 @@ def _may_end_in_norm(module: nn.Module) -> bool:
 def _restore(module: nn.Module) -> None:
     vars(module).pop(known.EXCLUDED, None)
     vars(module).pop(known.WAS_HOOKED, None)
+    dismiss(module)
     uninstall(module)
+    if BUILT not in vars(module):
+        forms.give_back(module)
     unswap(module)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ridgeline._accelerate import known
 from ridgeline._norm.layer import FusedNorm
-from ridgeline._norm.route import needs_grad
+from ridgeline._torch import needs_grad
 
 
 class Pending:

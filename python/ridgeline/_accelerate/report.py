@@ -3,12 +3,16 @@
 from torch import nn
 
 from ridgeline._accelerate import install, known, swap
-from ridgeline._accelerate.model import callable_children, check_model
+from ridgeline._accelerate.model import callable_children
+from ridgeline._accelerate.weights import batched_sources
 from ridgeline._norm.layer import FusedNorm, Sighting
+from ridgeline._torch import check_model
+from ridgeline._weight_norm import forms
+from ridgeline._weight_norm.batching import Source
 
 
 def explain(model: nn.Module) -> str:
-    """A line per norm: what was done with it, and why not more.
+    """A line per norm and weight norm: what was done with it, and why not more.
 
     Fusion is decided at each call, so the fusions and layouts appear once the model has run
     outside `torch.compile`. The text is for people, and its wording may change.
@@ -29,12 +33,34 @@ def explain(model: nn.Module) -> str:
     elif ours:
         summary += "; run the model to see the fusions"
 
-    width = max(map(len, norms), default=0)
-    lines = [
-        f"{name:{width}}  {type(norm).__name__}: {_status(norm, callers.get(norm, []))}"
+    lines = {
+        name: f"{type(norm).__name__}: {_status(norm, callers.get(norm, []))}"
         for name, norm in norms.items()
-    ]
-    return "\n".join([summary, *lines])
+    }
+    if weights := list(forms.each_weight(model)):
+        batched = batched_sources(model)
+        summary += f"; {len(weights)} weight norms"
+        lines |= {
+            full: f"weight norm: {_weight_status(module, name, batched)}"
+            for full, module, name in weights
+        }
+    width = max(map(len, lines), default=0)
+    return "\n".join([summary, *(f"{name:{width}}  {line}" for name, line in lines.items())])
+
+
+def _weight_status(module: nn.Module, name: str, batched: set[Source]) -> str:
+    source = forms.sources(module).get(name)
+    if source in batched:
+        return "taken over, computed together with the others"
+    if source is not None:
+        return (
+            "taken over, computed alone: it has no company in an accelerated model, or a hook or a"
+            " write through .data may come before it"
+        )
+    excluded = "it is excluded" if known.EXCLUDED in vars(module) else None
+    return (
+        f"left alone: {excluded or forms.obstacle(module, name) or 'it has not been accelerated'}"
+    )
 
 
 def sightings(norm: FusedNorm) -> list[Sighting]:

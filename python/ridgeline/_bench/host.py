@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import statistics
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from ridgeline._bench import timing
 from ridgeline._bench.norms import make_norm
 from ridgeline._bench.result import EAGER, OURS, Result
 
-_LAYERS, _ROUNDS = 20, 100
+_LAYERS, _TURNS = 20, 10
 _SHAPE = (4, 64, 8, 8)
 
 
@@ -42,13 +41,9 @@ class HostWorkload:
                 ("step", functools.partial(_step, model, [x, *model.parameters()], x.detach())),
             )
         }
-        # In turns, so that a drift in the host's speed hits both alike.
-        rounds = [
-            [timing.wall_seconds(call, device) for call in work.values()] for _ in range(_ROUNDS)
-        ]
         times: dict[str, dict[str, float]] = {OURS: {}, EAGER: {}}
-        for (name, phase), seconds in zip(work, zip(*rounds, strict=True), strict=True):
-            times[name][phase] = statistics.median(seconds) / _LAYERS * 1e6
+        for (name, phase), seconds in timing.seconds_in_turns(work, _TURNS, device).items():
+            times[name][phase] = seconds / _LAYERS * 1e6
         return Result(self.name, "Host time per layer, µs", times, setup={"shape": _SHAPE})
 
 

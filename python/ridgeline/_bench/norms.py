@@ -79,18 +79,19 @@ class NormWorkload:
         return {"forward": _forward, "step": _step} if self.trains else {"forward": _infer}
 
     def compile_peer(self, device: torch.device) -> None:
-        block = _compiled(self.block(device))
+        block = timing.compiled(self.block(device))
         for phase in self.phases().values():
             phase(block, *self.operands(device))
 
     def measure(self, device: torch.device, with_compile: bool) -> Result:
         torch.manual_seed(0)
-        copies = math.ceil(timing.ROTATED_BYTES / (math.prod(self.shape) * self.dtype.itemsize))
-        rotation = [self.operands(device) for _ in range(max(copies, 2))]
+        rotation = [
+            self.operands(device) for _ in range(timing.copies_to_rotate(self.shape, self.dtype))
+        ]
         eager = self.block(device)
         blocks = {OURS: accelerate(self.block(device, ridgeline.nn)), EAGER: eager}
         if with_compile:
-            blocks[COMPILED] = _compiled(copy.deepcopy(eager))
+            blocks[COMPILED] = timing.compiled(copy.deepcopy(eager))
         self._check(blocks[OURS], eager, *rotation[0])
 
         def time(phase: Callable[..., object], *block: nn.Module) -> float:
@@ -107,21 +108,12 @@ class NormWorkload:
         return Result(self.name, f"{table}, µs", times, stream, setup=setup)
 
     def _check(self, ours: nn.Module, eager: nn.Module, inputs: list[Tensor], grad: Tensor) -> None:
-        """A wrong kernel must not be timed. The tests hold the strict comparison."""
         exact = copy.deepcopy(eager).float()
         wide = [input.detach().float().requires_grad_(self.trains) for input in inputs]
         pairs = [(ours(*inputs), exact(*wide))]
         if self.trains:
             pairs += zip(_step(ours, inputs, grad), _step(exact, wide, grad.float()), strict=True)
-        for found, expected in pairs:
-            error = ((found - expected).norm() / expected.norm()).item()
-            if not error < 1e-2:
-                raise RuntimeError(f"{self.name}: Ridgeline differs from PyTorch by {error:.1e}")
-
-
-def _compiled(block: nn.Module) -> nn.Module:
-    torch.compiler.reset()
-    return torch.compile(block, dynamic=False, fullgraph=True)  # type: ignore[return-value]
+        timing.check_close(self.name, pairs)
 
 
 def _forward(block: nn.Module, inputs: list[Tensor], grad: Tensor) -> object:

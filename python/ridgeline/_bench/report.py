@@ -23,6 +23,12 @@ def _cells(result: Result) -> dict[str, str]:
         cells[name] = " / ".join(f"{time:.1f}" for time in phases.values())
         if name == OURS and result.stream is not None:
             cells["in S"] = " / ".join(f"{time / result.stream:.2f}" for time in phases.values())
+    if result.without is not None:
+        cells["without"] = " / ".join(f"{time:.2f}" for time in result.without.values())
+        cells["share of eager's cost"] = " / ".join(
+            f"{(result.times[OURS][phase] - base) / (result.times[EAGER][phase] - base):.2f}"
+            for phase, base in result.without.items()
+        )
     cells["speed-up"] = f"{result.speedup():.2f}"
     if result.peak_mb is not None:
         cells["peak MB"] = " / ".join(f"{peak:.0f}" for peak in result.peak_mb.values())
@@ -40,7 +46,7 @@ def print_tables(results: list[Result], device: torch.device) -> None:
         members = [result for result in results if result.table == title]
         rows = [_cells(result) for result in members]
         table = Table(box=box.MARKDOWN)
-        headings = list(max(rows, key=len))
+        headings = max(rows, key=len)
         for heading in headings:
             table.add_column(
                 heading, justify="left" if heading == "workload" else "right", overflow="fold"

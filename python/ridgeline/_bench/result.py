@@ -15,6 +15,8 @@ class Result:
     """By implementation, then by phase. The last phase is the one that is compared."""
     stream: float | None = None
     """The time of one elementwise kernel over the same tensor."""
+    without: dict[str, float] | None = None
+    """By phase, the times with the measured layers taken out."""
     peak_mb: dict[str, float] | None = None
     setup: dict[str, object] = dataclasses.field(default_factory=dict)
 

@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from ridgeline._bench import host, models, norms
+from ridgeline._bench import host, models, norms, weight_norms
 from ridgeline._bench.result import Workload
 
 _CPU_ELEMENTS = 1 << 23
@@ -17,10 +17,11 @@ _WORKER_BYTES = 6 << 30
 
 def workloads(device: torch.device) -> list[Workload]:
     kernels = [w if device.type == "cuda" else w.shrunk(_CPU_ELEMENTS) for w in norms.WORKLOADS]
-    found: list[Workload] = [*kernels, *host.WORKLOADS, *models.WORKLOADS]
-    if importlib.util.find_spec("torchvision") is None:
-        print("Skipping ResNet-50, which needs torchvision.", file=sys.stderr)
-        return [workload for workload in found if "resnet50" not in workload.name]
+    found: list[Workload] = [*kernels, *host.WORKLOADS, *weight_norms.WORKLOADS, *models.WORKLOADS]
+    for package, model in (("torchvision", "resnet50"), ("transformers", "hifigan")):
+        if importlib.util.find_spec(package) is None:
+            print(f"Skipping {model}, which needs {package}.", file=sys.stderr)
+            found = [workload for workload in found if model not in workload.name]
     return found
 
 

@@ -2,16 +2,38 @@
 
 import gc
 import itertools
+import math
 import platform
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
+Key = TypeVar("Key")
+
+_CALLS_A_TURN = 10
 ROTATED_BYTES = 300_000_000
 """Inputs are rotated through this much memory, so that no call finds its data in a cache."""
+
+
+def copies_to_rotate(shape: Sequence[int], dtype: torch.dtype) -> int:
+    return max(math.ceil(ROTATED_BYTES / (math.prod(shape) * dtype.itemsize)), 2)
+
+
+def compiled(function: Any) -> Any:
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def check_close(name: str, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """A wrong kernel must not be timed. The tests hold the strict comparison."""
+    for found, expected in pairs:
+        error = ((found - expected).norm() / expected.norm()).item()
+        if not error < 1e-2:
+            raise RuntimeError(f"{name}: Ridgeline differs from PyTorch by {error:.1e}")
 
 
 def default_device() -> torch.device:
@@ -34,6 +56,21 @@ def wall_seconds(work: Callable[[], object], device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter() - start
+
+
+def seconds_in_turns(
+    work: Mapping[Key, Callable[[], object]], turns: int, device: torch.device
+) -> dict[Key, float]:
+    """The median wall time of each.
+
+    They take turns, so that a drift in speed hits all alike. A turn is several calls, so caches
+    are as warm as in a loop over one model.
+    """
+    times: dict[Key, list[float]] = {key: [] for key in work}
+    for _ in range(turns):
+        for key, call in work.items():
+            times[key] += [wall_seconds(call, device) for _ in range(_CALLS_A_TURN)]
+    return {key: statistics.median(seconds) for key, seconds in times.items()}
 
 
 def release_memory(device: torch.device) -> None:

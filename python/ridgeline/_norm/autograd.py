@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_legacy_batchedtensor
 
 from ridgeline._norm import plain
 from ridgeline._norm.options import NONE, RELU, Options, Running
-from ridgeline._torch import is_transforming, library, ops, raise_clearly
+from ridgeline._torch import library, needs_plain_backward, ops, raise_clearly
 
 norm_tracking = ops.norm_tracking.default
 norm_grad = ops.norm_grad.default
@@ -58,7 +57,7 @@ def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     if mask is not None and input.stride() != ctx.strides:
         input = _restrided(input, ctx.strides)
 
-    if torch.is_grad_enabled() or is_transforming() or is_legacy_batchedtensor(grad):
+    if needs_plain_backward(grad):
         gates = None if mask is None else _open_gates(input, statistics, mask, options)
         found = plain.gradients(grad, (input, weight, bias, residual), statistics, gates, options)
         return [found[i] if needs[i] else None for i in range(4)]

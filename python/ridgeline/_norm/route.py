@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.jit._trace import is_tracing
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 import ridgeline._norm.shapes  # noqa: F401
@@ -12,7 +11,7 @@ from ridgeline._norm import plain
 from ridgeline._norm.autograd import eager_norm, norm_tracking
 from ridgeline._norm.options import GROUP, Options, Running
 from ridgeline._norm.running import update, update_under_transform
-from ridgeline._torch import is_transforming, ops, raise_clearly
+from ridgeline._torch import check_stand_ins, needs_grad, needs_plain_ops, ops, raise_clearly
 
 Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
@@ -31,7 +30,7 @@ def normalise(
     result: Any
     if has_torch_function_variadic(input, weight, bias, residual):
         result = handle_torch_function(normalise, operands, *operands, running, options)
-    elif is_transforming() or is_tracing():
+    elif needs_plain_ops():
         result = _with_plain_ops(operands, running, options)
     elif torch.compiler.is_compiling():
         result = _without_mutation(operands, running, options)
@@ -48,14 +47,6 @@ def normalise(
         except RuntimeError as error:
             raise_clearly(error)
     return result
-
-
-def needs_grad(operands: tuple[object, ...]) -> bool:
-    if torch.is_grad_enabled():
-        for operand in operands:
-            if getattr(operand, "requires_grad", False):
-                return True
-    return False
 
 
 def _under_autocast(parameter: Tensor | None, input: Tensor) -> Tensor | None:
@@ -83,8 +74,7 @@ def _without_mutation(operands: Operands, running: Running, options: Options) ->
 
 def _with_plain_ops(operands: Operands, running: Running, options: Options) -> Tensor:
     input, weight, bias, residual = operands
-    if not torch.compiler.is_compiling() and not is_tracing():
-        _check(operands, running, options)
+    check_stand_ins(ops.check_norm, operands, running[:2], options)
     frozen = None
     if not options.use_input_stats and running.mean is not None and running.var is not None:
         frozen = (running.mean.detach().clone(), running.var.detach().clone())
@@ -94,20 +84,3 @@ def _with_plain_ops(operands: Operands, running: Running, options: Options) -> T
         update_under_transform(running, mean, var, input.numel())
     output = plain.activate(normalised.affine(weight, bias, residual), options)
     return plain.ungrouped(output, input)
-
-
-def _check(operands: Operands, running: Running, options: Options) -> None:
-    """Lets the core validate stand-ins, since a transform's tensors have no memory to show it."""
-
-    def stand_in(tensor: Any, written: bool) -> Any:
-        if not isinstance(tensor, Tensor):
-            return tensor
-        shape = tensor.shape if written else ()
-        return torch.empty(shape, dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
-
-    with torch._C._DisableFuncTorch():
-        read = [stand_in(tensor, False) for tensor in operands]
-        try:
-            ops.check_norm(*read, *(stand_in(tensor, True) for tensor in running[:2]), *options)
-        except RuntimeError as error:
-            raise_clearly(error)

@@ -1,0 +1,3 @@
+"""Weight norm for PyTorch: the routes to the compiled ops, and the layers that use them."""
+
+import ridgeline._torch  # noqa: F401  (first, for its message when PyTorch is missing)

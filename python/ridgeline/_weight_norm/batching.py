@@ -1,0 +1,145 @@
+"""Computes a model's weights together, for the length of one outermost call.
+
+A batch is computed when the first of its layers asks, and each weight is handed out once. A layer
+that finds anything changed since, or that is not safe to compute early, computes its own.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C._autograd import _top_saved_tensors_default_hooks
+from torch.compiler import is_compiling
+from torch.nn import Parameter
+
+from ridgeline._torch import needs_plain_ops
+from ridgeline._weight_norm.route import weights
+
+# These bound what one batch holds in memory before its layers have run.
+MAX_WEIGHTS = 256
+MAX_BYTES = 256 << 20
+
+ROSTER = "_ridgeline_weight_norms"
+
+
+class Source:
+    """Where one layer's v and g are. `parameters` is the dict in which their module keeps them."""
+
+    __slots__ = ("dim", "g_name", "parameters", "v_name")
+
+    def __init__(self, parameters: dict[str, Any], v_name: str, g_name: str, dim: int) -> None:
+        self.parameters, self.v_name, self.g_name, self.dim = parameters, v_name, g_name, dim
+
+
+Guard = tuple[nn.Module, int, list[Source]]
+"""A module, how many forward pre-hooks it may have, and the sources that more would put at risk."""
+
+
+class Roster:
+    """A model's sources, in the order in which they are likely to be used."""
+
+    def __init__(self, sources: list[Source], guards: list[Guard]) -> None:
+        self.sources, self.guards = sources, guards
+
+    def safe_sources(self) -> dict[Source, None]:
+        safe = dict.fromkeys(self.sources)
+        # Such a hook may move, gather or rewrite parameters just before they are used.
+        for module, allowed, sources in self.guards:
+            if len(module._forward_pre_hooks) > allowed:
+                for source in sources:
+                    safe.pop(source, None)
+        return safe
+
+
+def _no_stream(device: int) -> int:
+    return 0
+
+
+class _Scope:
+    def __init__(self, roster: Roster) -> None:
+        # One of these differs inside a checkpoint, whose recomputation will find no batch.
+        self.grad_enabled = torch.is_grad_enabled()
+        self.saving_hooks = _top_saved_tensors_default_hooks(True)
+        self.waiting = roster.safe_sources()
+        self.ready: dict[Source, tuple[Any, ...]] = {}
+
+    def compute_from(self, first: Source) -> None:
+        del self.waiting[first]
+        like = first.parameters.get(first.v_name)
+        if type(like) is not Parameter or like.is_meta or needs_plain_ops():
+            return
+        device, room = like.get_device(), MAX_BYTES
+        members, vs, gs = [], [], []
+        for source in (first, *self.waiting)[:MAX_WEIGHTS]:
+            v, g = source.parameters.get(source.v_name), source.parameters.get(source.g_name)
+            if type(v) is not Parameter or type(g) is not Parameter or v.get_device() != device:
+                continue
+            # Autograd would call a tensor's hooks with None if its layer turned out to be unused.
+            if self.grad_enabled and (v._backward_hooks or g._backward_hooks):
+                continue
+            room -= v.nbytes
+            if room < 0:
+                break
+            self.waiting.pop(source, None)
+            members.append(source)
+            vs.append(v)
+            gs.append(g)
+        if len(members) < 2:
+            return
+        current_stream = torch._C._cuda_getCurrentRawStream if device >= 0 else _no_stream
+        place = (current_stream, device, current_stream(device))
+        try:
+            found = weights(vs, gs, [source.dim for source in members], 0.0, pooled=True)
+            self.ready |= {
+                source: (weight, v, g, v._version, g._version, v.data_ptr(), g.data_ptr(), place)
+                for source, weight, v, g in zip(members, found, vs, gs, strict=True)
+            }
+        except (ValueError, RuntimeError):
+            return  # one layer's fault is its own to raise, if it is ever used
+
+
+class _Current(threading.local):
+    scope: _Scope | None = None
+
+
+_current = _Current()
+
+
+def batched_weight(source: Source) -> Tensor | None:
+    """None if the layer must compute its own. This runs per layer, so it is kept flat."""
+    scope = None if is_compiling() else _current.scope
+    if scope is None or torch.is_grad_enabled() is not scope.grad_enabled:
+        return None
+    if scope.grad_enabled and _top_saved_tensors_default_hooks(True) != scope.saving_hooks:
+        return None
+    if source in scope.waiting:
+        scope.compute_from(source)
+    entry = scope.ready.pop(source, None)
+    if entry is None:
+        return None
+    weight, v, g, v_version, g_version, v_data, g_data, (current_stream, device, stream) = entry
+    fresh = (
+        v._version == v_version
+        and g._version == g_version
+        and v.data_ptr() == v_data
+        and g.data_ptr() == g_data
+        and source.parameters.get(source.v_name) is v
+        and source.parameters.get(source.g_name) is g
+        and current_stream(device) == stream
+    )
+    return weight if fresh else None
+
+
+def call_in_scope(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for a model's `_call_impl`. Hooks would miss a KeyboardInterrupt."""
+    call: Callable[..., Any] = type(module)._call_impl
+    if is_compiling():
+        return call(module, *args, **kwargs)
+    outer = _current.scope
+    _current.scope = _Scope(vars(module)[ROSTER])
+    try:
+        return call(module, *args, **kwargs)
+    finally:
+        _current.scope = outer

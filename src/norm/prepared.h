@@ -1,0 +1,176 @@
+// From valid arguments to a run: plan, lay out the workspace, bind the pointers.
+#pragma once
+
+#include "core/check.h"
+#include "core/staging.h"
+#include "cuda/runtime.h"
+#include "norm/cpu/run.h"
+#include "norm/cuda/run.h"
+
+namespace ridgeline::norm {
+
+template <class View>
+const View* pointer_to(const std::optional<View>& view) {
+  return view ? &*view : nullptr;
+}
+
+template <class Void>
+Table table_of(const BasicTensorView<Void>& view) {
+  return {const_cast<void*>(view.data), view.dtype, view.sizes.size() == 2 ? view.strides[0] : 0,
+          view.sizes.empty() ? 0 : view.strides.back()};
+}
+
+template <class View>
+Table table_of(const std::optional<View>& view) {
+  return view ? table_of(*view) : Table{};
+}
+
+template <class Element, class View>
+Element* data_of(const std::optional<View>& view) {
+  return view ? static_cast<Element*>(view->data) : nullptr;
+}
+
+inline Stages stages_of(const NormForwardArgs& /*args*/, const NormOptions& options) {
+  return {.reduce = options.use_input_stats, .merge = options.use_input_stats, .apply = true};
+}
+
+inline Stages stages_of(const NormBackwardArgs& args, const NormOptions& options) {
+  const bool merge = args.grad_input && options.use_input_stats;
+  return {.backward = true,
+          .reduce = merge || args.grad_weight || args.grad_bias,
+          .merge = merge,
+          .apply = args.grad_input || args.grad_residual};
+}
+
+// Everything about a call that is settled before its workspace exists.
+template <class Args>
+class Prepared {
+ public:
+  static constexpr bool kBackward = std::is_same_v<Args, NormBackwardArgs>;
+
+  /// `args` and `options` must outlive it.
+  Prepared(const Checker& check, Description description, const Args& args,
+           const NormOptions& options, Scaling scaling)
+      : args_(args),
+        options_(options),
+        scaling_(scaling),
+        check_(check),
+        description_(std::move(description)),
+        stages_(stages_of(args, options)),
+        staging_(description_.strides) {
+    const Problem& problem = description_.problem;
+    if (problem.size() == 0) {
+      // No element is touched, but saved statistics and parameter gradients still get their zeros.
+      stages_ = {.backward = kBackward, .merge = !kBackward && stages_.merge};
+    }
+    stage_tensors();
+    if (on_gpu()) {
+      plan_ = make_plan(problem, stages_, staging_.aligned(), cuda::gpu(check_.device.index),
+                        tuning_from_environment());
+    }
+    if (stages_.reduce) parts_ = on_gpu() ? plan_.parts : cpu_parts(problem);
+    const int64_t number = element_bytes(wide_dtype(problem.dtype));
+    partials_ = workspace_.reserve(problem.cells() * parts_ * (kBackward ? 2 : 3) * number);
+    summaries_ = workspace_.reserve(stages_.merge ? problem.statistics() * 2 * number : 0);
+  }
+
+  std::size_t workspace_bytes() const { return workspace_.bytes(); }
+
+  void run(const Context& context) const {
+    check_.workspace(context, workspace_bytes());
+    if (description_.problem.channels == 0) return;
+    const auto call = bind(args_, context);
+    staging_.copy_in(context);
+    if (!on_gpu()) {
+      run_on_cpu(call, stages_, context.threads);
+    } else if constexpr (cuda::kBuilt) {
+      with_floating(call.problem.dtype, [&]<class T>(T) {
+        run_on_gpu<T>(call, plan_, check_.device.index, context.stream);
+      });
+    }
+    staging_.copy_out(context);
+  }
+
+  std::string describe() const {
+    return concat(args_.input.sizes, " ", args_.input.dtype, " ", check_.device,
+                  " plan=", on_gpu() ? to_string(plan_) : cpu_strategy(description_.problem),
+                  " copies=", staging_.copies(), " workspace=", workspace_bytes());
+  }
+
+ private:
+  bool on_gpu() const { return check_.device.type == DeviceType::cuda; }
+
+  void stage_tensors() {
+    staging_.add(&args_.input, workspace_);
+    staging_.add(pointer_to(args_.residual), workspace_);
+    if constexpr (kBackward) {
+      staging_.add(&args_.grad_output, workspace_);
+      staging_.add(pointer_to(args_.grad_input), workspace_);
+      staging_.add(pointer_to(args_.grad_residual), workspace_);
+    } else {
+      staging_.add(&args_.output, workspace_);
+    }
+  }
+
+  Call bind_common(const Context& context) const {
+    return {.problem = description_.problem,
+            .scaling = scaling_,
+            .activation = options_.activation,
+            .frozen = !options_.use_input_stats,
+            .eps = options_.eps,
+            .negative_slope = options_.negative_slope,
+            .input = staging_.data(&args_.input, context),
+            .residual = staging_.data(pointer_to(args_.residual), context),
+            .weight = table_of(args_.weight),
+            .bias = table_of(args_.bias),
+            .mean = table_of(args_.mean),
+            .variance = table_of(args_.variance),
+            .partials = in_workspace(context, partials_),
+            .parts = parts_};
+  }
+
+  ForwardCall bind(const NormForwardArgs& args, const Context& context) const {
+    ForwardCall call{bind_common(context)};
+    call.output = staging_.data(&args.output, context);
+    call.adds = args.residual.has_value();
+    call.mask = data_of<std::uint8_t>(args.mask);
+    call.running_mean = table_of(args.running_mean);
+    call.running_var = table_of(args.running_var);
+    call.num_batches_tracked = data_of<int64_t>(args.num_batches_tracked);
+    call.momentum = options_.momentum;
+    if (!args.variance && stages_.merge) {  // nothing is saved, so they live in the workspace
+      const DType dtype = wide_dtype(call.problem.dtype);
+      call.mean = {in_workspace(context, summaries_), dtype, 2 * call.problem.groups, 2};
+      call.variance = call.mean;
+      call.variance.data = in_workspace(context, summaries_ + element_bytes(dtype));
+    }
+    return call;
+  }
+
+  BackwardCall bind(const NormBackwardArgs& args, const Context& context) const {
+    BackwardCall call{bind_common(context)};
+    call.grad_output = staging_.data(&args.grad_output, context);
+    call.adds = args.mask || args.residual || args.grad_residual;
+    call.mask = data_of<const std::uint8_t>(args.mask);
+    call.grad_input = staging_.data(pointer_to(args.grad_input), context);
+    call.grad_residual = staging_.data(pointer_to(args.grad_residual), context);
+    call.grad_weight = table_of(args.grad_weight);
+    call.grad_bias = table_of(args.grad_bias);
+    if (stages_.merge) call.corrections = in_workspace(context, summaries_);
+    return call;
+  }
+
+  const Args& args_;
+  const NormOptions& options_;
+  Scaling scaling_;
+  Checker check_;
+  Description description_;
+  Stages stages_;
+  Staging staging_;
+  Plan plan_;
+  int64_t parts_ = 0;
+  WorkspaceLayout workspace_;
+  std::size_t partials_ = 0, summaries_ = 0;
+};
+
+}  // namespace ridgeline::norm
