@@ -20,8 +20,8 @@ constexpr int kUnitsInCrowd = 256;
 std::optional<int64_t> inner_size(const ConstTensorView& v, int axis, int64_t size) {
   int64_t covered = 1;
   // The usual case needs no sorting.
-  for (auto i = v.sizes.size(); i-- > 0 && (v.sizes[i] == 1 || v.strides[i] == covered);) {
-    covered *= v.sizes[i];
+  for (int64_t i = std::ssize(v.sizes) - 1; i >= 0; --i) {
+    if (v.strides[i] == covered) covered *= v.sizes[i];
   }
   if (covered != size &&
       !same_layout(v.sizes, v.strides, dense_strides(v.sizes, memory_order(v.sizes, v.strides)))) {

@@ -87,7 +87,9 @@ ridgeline.functional.instance_norm(x[..., ::2])
     ]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/norms.md", "docs/accelerate.md", "docs/weight-norm.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/norms.md", "docs/accelerate.md", "docs/weight-norm.md"]
+)
 def test_examples_in_the_manual_run(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

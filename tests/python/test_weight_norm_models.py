@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
 from torch.utils.checkpoint import checkpoint
 
 import ridgeline
@@ -143,6 +143,12 @@ def replace_data(model, x):
     return model.second(x)
 
 
+def frozen_meanwhile(model, x):
+    y = model.second.requires_grad_(False)(x)
+    model.second.requires_grad_(True)
+    return y
+
+
 def without_grad(model, x):
     with torch.no_grad():
         return model.second(x)
@@ -170,6 +176,7 @@ def transformed(model, x):
     [
         update_in_place,
         replace_data,
+        frozen_meanwhile,
         without_grad,
         checkpointed,
         checkpointed_reentrant,
@@ -327,6 +334,96 @@ def test_edits_to_one_layer_do_not_reach_another():
         parametrize.remove_parametrizations(model.second, "weight")
     assert type(fast.second) is type(fast.first)
     assert_same_results(plain, fast, sample())
+
+
+class Clipping(Net):
+    def clip(self):
+        for parameter in self.third.parameters():
+            parameter.data.mul_(0.9)
+
+    @torch.autocast("cpu", enabled=False)
+    def forward(self, x):
+        x = self.first(x)
+        self.clip()
+        return self.third(x)
+
+
+@pytest.mark.parametrize("form", ["hook", "parametrization"])
+def test_writes_through_data_by_methods_and_hooks(form):
+    assert_same_results(Clipping(form), ridgeline.accelerate(Clipping(form)), sample())
+    models = pair(form)
+    for model in models:
+        model.second.register_forward_hook(lambda *_, later=model.third: write_through_data(later))
+    assert_same_results(*models, sample())
+
+
+def test_batches_under_a_forward_that_turns_gradients_off(batches):
+    model = ridgeline.accelerate(
+        type("Quiet", (Net,), {"forward": torch.no_grad(Net.forward)})("hook")
+    )
+    model(sample())
+    assert batches == [4, 1]
+
+
+def test_cached_weight_is_the_one_used():
+    gradients = []
+    for model in pair("parametrization"):
+        with parametrize.cached():
+            gradients.append(
+                torch.autograd.grad(model(sample().fill_(1)).sum(), model.third.weight)
+            )
+    torch.testing.assert_close(*gradients)
+
+
+@every_form
+def test_put_back_after_pytorch_removed_it(form):
+    plain, fast = pair("parametrization")
+    for model in (plain, fast):
+        parametrize.remove_parametrizations(model.second, "weight")
+        FORMS[form](model.second)
+    x = sample()
+    for change in (ridgeline.restore, ridgeline.accelerate):
+        assert_same_results(plain, change(fast), x)
+    assert ridgeline.explain(fast).count("computed together") == 4
+
+
+def test_pruning_beside_the_weight_and_of_it():
+    plain, fast = pair("parametrization")
+    for model in (plain, fast):
+        parametrize.register_parametrization(model.first, "bias", nn.Tanh())
+        prune.l1_unstructured(model.second, "bias", 0.5)
+    assert_same_results(plain, fast, sample())
+
+    model = Net("hook")
+    prune.l1_unstructured(model.third, "weight_v", 0.5)
+    with pytest.raises(ValueError, match="weight_v must be a plain parameter"):
+        ridgeline.nn.fold_weight_norms(model)
+    assert "first.weight_v" in model.state_dict()
+
+
+def test_restored_copy_loads_old_checkpoints():
+    source = Net("hook")
+    write_through_data(source)
+    model = ridgeline.restore(copy.deepcopy(pair("parametrization")[1]))
+    model.load_state_dict(source.state_dict())
+    x = sample()
+    torch.testing.assert_close(model(x), source(x))
+
+
+def test_complex_weights_are_left_alone():
+    layer = FORMS["parametrization"](nn.Linear(4, 4, dtype=torch.cfloat), dim=None)
+    assert "left alone: it is torch.complex64" in ridgeline.explain(ridgeline.accelerate(layer))
+
+
+def test_compiles_with_a_hook_added_afterwards():
+    torch.compiler.reset()
+    plain, fast = pair("hook")
+    for model in (plain, fast):
+        model.second.register_forward_pre_hook(halve_weight)
+    x = sample()
+    torch.testing.assert_close(
+        torch.compile(fast, backend="aot_eager", fullgraph=True)(x), plain(x)
+    )
 
 
 @every_form

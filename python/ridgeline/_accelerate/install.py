@@ -16,7 +16,7 @@ SCOPE = "_call_impl"
 _INSTALLED = "_ridgeline_methods"
 
 
-def _reachable_methods(kind: type) -> list[str]:
+def reachable_methods(kind: type) -> list[str]:
     """`forward`, and the methods that it may call on the same module."""
     names = ["forward"]
     for name in names:
@@ -24,7 +24,9 @@ def _reachable_methods(kind: type) -> list[str]:
         if isinstance(function, FunctionType):
             names += [
                 other
-                for other in inspect.unwrap(function).__code__.co_names
+                for other in getattr(
+                    inspect.unwrap(function), "__code__", function.__code__
+                ).co_names
                 if isinstance(inspect.getattr_static(kind, other, None), FunctionType)
                 and not hasattr(nn.Module, other)
                 and other not in names
@@ -67,7 +69,7 @@ def install(module: nn.Module, names: Iterable[str] | None = None) -> None:
         return
     own = vars(module)
     methods = {}
-    for name in _reachable_methods(type(module)) if names is None else names:
+    for name in reachable_methods(type(module)) if names is None else names:
         function = inspect.getattr_static(type(module), name, None)
         if name in own or not isinstance(function, FunctionType):
             continue

@@ -1,8 +1,16 @@
 """Decides which of a model's normalised weights are computed together."""
 
+import inspect
+
 from torch import nn
 
-from ridgeline._accelerate.install import SCOPE, install, installed_methods, uninstall
+from ridgeline._accelerate.install import (
+    SCOPE,
+    install,
+    installed_methods,
+    reachable_methods,
+    uninstall,
+)
 from ridgeline._accelerate.known import EXCLUDED
 from ridgeline._weight_norm import forms
 from ridgeline._weight_norm.batching import ROSTER, Guard, Roster, Source
@@ -25,11 +33,16 @@ def enrol(model: nn.Module) -> None:
     return install(model, [SCOPE])
 
 
+def _may_write_data(kind: type) -> bool:
+    """A write through `.data` leaves no trace, so code that might make one gets no batch."""
+    methods = (inspect.unwrap(getattr(kind, name)) for name in reachable_methods(kind))
+    return any("data" in m.__code__.co_names for m in methods if inspect.isfunction(m))
+
+
 def _collect(module: nn.Module, guards: list[Guard]) -> list[Source]:
     if EXCLUDED in vars(module):
         return []
-    # A write through `.data` leaves no trace, so a forward that might make one gets no batch.
-    if "data" in getattr(getattr(type(module).forward, "__code__", None), "co_names", ()):
+    if _may_write_data(type(module)):
         return []
     sources = list(forms.sources(module).values())
     for child in module.children():

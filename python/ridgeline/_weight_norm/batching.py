@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.compiler import is_compiling
 from torch.nn import Parameter
+from torch.nn.modules import module as _every_module
 
 from ridgeline._torch import needs_plain_ops
 from ridgeline._weight_norm.route import weights
@@ -36,6 +37,9 @@ class Source:
 Guard = tuple[nn.Module, int, list[Source]]
 """A module, how many forward pre-hooks it may have, and the sources that more would put at risk."""
 
+HOLDING = "_ridgeline_held_weights"
+"""A layer with this attribute has one forward hook that is Ridgeline's own."""
+
 
 class Roster:
     """A model's sources, in the order in which they are likely to be used."""
@@ -44,13 +48,23 @@ class Roster:
         self.sources, self.guards = sources, guards
 
     def safe_sources(self) -> dict[Source, None]:
+        if _every_module._global_forward_pre_hooks or _every_module._global_forward_hooks:
+            return {}
         safe = dict.fromkeys(self.sources)
-        # Such a hook may move, gather or rewrite parameters just before they are used.
         for module, allowed, sources in self.guards:
+            # A hook that runs between two layers may write to any later one.
+            if module._forward_hooks and len(module._forward_hooks) > (HOLDING in vars(module)):
+                return {}
+            # This one may move, gather or rewrite parameters just before they are used.
             if len(module._forward_pre_hooks) > allowed:
                 for source in sources:
                     safe.pop(source, None)
         return safe
+
+
+def _stamp(v: Tensor, g: Tensor, grad: bool) -> tuple[object, ...]:
+    needs = (v.requires_grad, g.requires_grad) if grad else None
+    return v._version, g._version, v.data_ptr(), g.data_ptr(), needs
 
 
 def _no_stream(device: int) -> int:
@@ -59,13 +73,12 @@ def _no_stream(device: int) -> int:
 
 class _Scope:
     def __init__(self, roster: Roster) -> None:
-        # One of these differs inside a checkpoint, whose recomputation will find no batch.
-        self.grad_enabled = torch.is_grad_enabled()
+        # They differ inside a checkpoint, whose recomputation will find no batch.
         self.saving_hooks = _top_saved_tensors_default_hooks(True)
         self.waiting = roster.safe_sources()
         self.ready: dict[Source, tuple[Any, ...]] = {}
 
-    def compute_from(self, first: Source) -> None:
+    def compute_from(self, first: Source, grad: bool) -> None:
         del self.waiting[first]
         like = first.parameters.get(first.v_name)
         if type(like) is not Parameter or like.is_meta or needs_plain_ops():
@@ -77,7 +90,7 @@ class _Scope:
             if type(v) is not Parameter or type(g) is not Parameter or v.get_device() != device:
                 continue
             # Autograd would call a tensor's hooks with None if its layer turned out to be unused.
-            if self.grad_enabled and (v._backward_hooks or g._backward_hooks):
+            if grad and (v._backward_hooks or g._backward_hooks):
                 continue
             room -= v.nbytes
             if room < 0:
@@ -93,7 +106,7 @@ class _Scope:
         try:
             found = weights(vs, gs, [source.dim for source in members], 0.0, pooled=True)
             self.ready |= {
-                source: (weight, v, g, v._version, g._version, v.data_ptr(), g.data_ptr(), place)
+                source: (weight, v, g, _stamp(v, g, grad), place)
                 for source, weight, v, g in zip(members, found, vs, gs, strict=True)
             }
         except (ValueError, RuntimeError):
@@ -110,21 +123,19 @@ _current = _Current()
 def batched_weight(source: Source) -> Tensor | None:
     """None if the layer must compute its own. This runs per layer, so it is kept flat."""
     scope = None if is_compiling() else _current.scope
-    if scope is None or torch.is_grad_enabled() is not scope.grad_enabled:
+    if scope is None:
         return None
-    if scope.grad_enabled and _top_saved_tensors_default_hooks(True) != scope.saving_hooks:
+    grad = torch.is_grad_enabled()
+    if grad and _top_saved_tensors_default_hooks(True) != scope.saving_hooks:
         return None
     if source in scope.waiting:
-        scope.compute_from(source)
+        scope.compute_from(source, grad)
     entry = scope.ready.pop(source, None)
     if entry is None:
         return None
-    weight, v, g, v_version, g_version, v_data, g_data, (current_stream, device, stream) = entry
+    weight, v, g, stamp, (current_stream, device, stream) = entry
     fresh = (
-        v._version == v_version
-        and g._version == g_version
-        and v.data_ptr() == v_data
-        and g.data_ptr() == g_data
+        _stamp(v, g, grad) == stamp
         and source.parameters.get(source.v_name) is v
         and source.parameters.get(source.g_name) is g
         and current_stream(device) == stream

@@ -9,16 +9,16 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import _WeightNorm as TorchParametrization
 from torch.nn.utils.weight_norm import WeightNorm as TorchHook
 
-from ridgeline._weight_norm.batching import Source, batched_weight
+from ridgeline._weight_norm.batching import HOLDING, Source, batched_weight
 from ridgeline._weight_norm.route import weights
 
 SOURCES = "_ridgeline_sources"
-_HELD = "_ridgeline_held_weights"
 _PROPERTIES = "_ridgeline_properties"
 
 
@@ -34,11 +34,10 @@ class Hook(TorchHook):
 
     def __call__(self, module: nn.Module, inputs: Any) -> None:
         # Other hooks or a custom forward may edit the weight, so it must stay put during the call.
-        if len(module._forward_pre_hooks) > 1 or _HELD in module.__dict__:
-            _start_holding(module)
+        if HOLDING in module.__dict__:
             # Always a new dict, since DataParallel's replicas start out sharing one.
-            held = {name: w for name, w in module.__dict__[_HELD].items() if name != self.name}
-            module.__dict__[_HELD] = held
+            held = {name: w for name, w in module.__dict__[HOLDING].items() if name != self.name}
+            module.__dict__[HOLDING] = held
             held[self.name] = getattr(module, self.name)
 
     def remove(self, module: nn.Module) -> None:
@@ -47,28 +46,33 @@ class Hook(TorchHook):
 
 
 def _start_holding(module: nn.Module) -> None:
-    if _HELD not in module.__dict__:
-        module.__dict__[_HELD] = {}
+    if HOLDING not in module.__dict__:
+        module.__dict__[HOLDING] = {}
         module.register_forward_hook(_release, always_call=True)
 
 
+def _register_forward_pre_hook(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    _start_holding(module)
+    return nn.Module.register_forward_pre_hook(module, *args, **kwargs)
+
+
 def _release(module: nn.Module, inputs: Any, output: Any) -> None:
-    module.__dict__[_HELD] = {}
+    module.__dict__[HOLDING] = {}
 
 
 def _hooked_property(name: str) -> property:
     def get(module: nn.Module) -> Tensor:
         own = module.__dict__
-        if _HELD in own and name in own[_HELD]:
-            return own[_HELD][name]
+        if HOLDING in own and name in own[HOLDING]:
+            return own[HOLDING][name]
         source = own[SOURCES][name]
         weight = batched_weight(source) if source.parameters is own["_parameters"] else None
         return hooks(module)[name].compute_weight(module) if weight is None else weight
 
     def assign(module: nn.Module, value: Tensor) -> None:
         # Outside a call this has no effect on PyTorch's form either: its hook overwrites the value.
-        if name in module.__dict__.get(_HELD, ()):
-            module.__dict__[_HELD][name] = value
+        if name in module.__dict__.get(HOLDING, ()):
+            module.__dict__[HOLDING][name] = value
 
     return property(get, assign)
 
@@ -83,7 +87,8 @@ class _ChainSource(Source):
         self.chains = module.parametrizations._modules
         self.chain = self.chains[name]
         self.steps = self.chain._modules
-        self.hooks = (self.chain._forward_hooks, self.chain[0]._forward_hooks)
+        watched = (self.chain, self.chain[0])
+        self.hooks = [hooks for m in watched for hooks in (m._forward_pre_hooks, m._forward_hooks)]
         super().__init__(self.chain._parameters, "original1", "original0", self.chain[0].dim)
 
 
@@ -97,11 +102,12 @@ def _parametrized_property(name: str) -> property:
             and source.chains.get(name) is source.chain
             and len(source.steps) == 1
             and not any(source.hooks)
+            and not parametrize._cache_enabled
             and (weight := batched_weight(source)) is not None
         ):
             return weight
-        if name not in module.parametrizations:
-            return nn.Module.__getattr__(module, name)  # the property is there for another layer
+        if name not in module.parametrizations:  # the property is there for another layer
+            return own[name] if name in own else nn.Module.__getattr__(module, name)
         if not parametrize._cache_enabled:
             return module.parametrizations[name]()
         key = (id(module), name)
@@ -110,9 +116,15 @@ def _parametrized_property(name: str) -> property:
         return parametrize._cache[key]
 
     def assign(module: Any, value: Tensor) -> None:
-        module.parametrizations[name].right_inverse(value)
+        if name in module.parametrizations:
+            module.parametrizations[name].right_inverse(value)
+        else:
+            module.__dict__[name] = value
 
-    return property(get, assign)
+    def delete(module: Any) -> None:
+        del module.__dict__[name]
+
+    return property(get, assign, delete)
 
 
 class _SharedByLayers(type):
@@ -151,12 +163,18 @@ def names(module: nn.Module) -> list[str]:
 
 def sources(module: nn.Module) -> dict[str, Source]:
     """Of the weights that have been taken over, and not removed since."""
-    present = names(module)
-    return {name: s for name, s in vars(module).get(SOURCES, {}).items() if name in present}
+    ours = {name for name, hook in hooks(module).items() if isinstance(hook, Hook)}
+    ours |= {
+        name for name, chain in chains(module).items() if isinstance(chain[0], Parametrization)
+    }
+    return {name: s for name, s in vars(module).get(SOURCES, {}).items() if name in ours}
 
 
 def obstacle(module: nn.Module, name: str) -> str | None:
     """Why this weight cannot be taken over."""
+    v = getattr(module, f"{name}_v") if name in hooks(module) else chains(module)[name].original1
+    if v.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        return f"it is {v.dtype}"
     if name in hooks(module):
         if parametrize.is_parametrized(module):
             return "the layer has parametrizations as well as the hook"
@@ -172,11 +190,15 @@ def _new(base: type, hooked: tuple[str, ...], parametrized: tuple[str, ...]) -> 
     return object.__new__(_class_for(base, hooked, parametrized))
 
 
+def _torch_loaders(loaders: dict[int, Any]) -> list[int]:
+    names = {key: getattr(loader, "__name__", "") for key, loader in loaders.items()}
+    return [key for key, name in names.items() if name == "_weight_norm_compat_hook"]
+
+
 def drop_torch_loaders(loaders: dict[int, Any]) -> None:
     """PyTorch's hooks for old checkpoints cannot be pickled, and outlive their weight norm."""
-    for key, loader in list(loaders.items()):
-        if getattr(loader, "__name__", "") == "_weight_norm_compat_hook":
-            del loaders[key]
+    for key in _torch_loaders(loaders):
+        del loaders[key]
 
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
@@ -197,6 +219,7 @@ def _class_for(base: type, hooked: tuple[str, ...], parametrized: tuple[str, ...
     members |= {name: _parametrized_property(name) for name in parametrized}
     members |= {"__reduce_ex__": _reduce, "__module__": __name__, _PROPERTIES: True}
     if not parametrized:
+        members["register_forward_pre_hook"] = _register_forward_pre_hook
         return type(base)(base.__name__, (base,), members)
     metaclass = type("SharedByLayers", (_SharedByLayers, type(base)), {})
     return metaclass(f"Parametrized{base.__name__}", (base,), members)
@@ -266,9 +289,11 @@ def _give_back(module: nn.Module, name: str) -> None:
 
 def _forget(module: nn.Module) -> None:
     vars(module).pop(SOURCES, None)
-    vars(module).pop(_HELD, None)
-    for key in _hook_keys(module._load_state_dict_pre_hooks, _accept_other_keys):
-        del module._load_state_dict_pre_hooks[key]
+    vars(module).pop(HOLDING, None)
+    loaders = module._load_state_dict_pre_hooks
+    if _torch_loaders(loaders) or not chains(module):  # a copy has only ours, and keeps it
+        for key in _hook_keys(loaders, _accept_other_keys):
+            del loaders[key]
     for key in _hook_keys(module._forward_hooks, _release):
         del module._forward_hooks[key], module._forward_hooks_always_called[key]
     if _PROPERTIES in vars(type(module)) and parametrize.is_parametrized(module):

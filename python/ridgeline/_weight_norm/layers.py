@@ -48,8 +48,7 @@ def weight_norm(module: Layer, name: str = "weight", dim: int | None = 0) -> Lay
 def remove_weight_norm(module: Layer, name: str = "weight") -> Layer:
     """Makes `name` a plain parameter with its present value. Works on PyTorch's two forms too."""
     check_model("remove_weight_norm", module, "module")
-    if name not in forms.names(module):
-        raise ValueError(f"remove_weight_norm: name must have weight norm, got {name!r}")
+    _check_removable("remove_weight_norm", module, name)
     # First, since removal from PyTorch's class would break any copies of the layer.
     forms.take_over(module)
     if chain := forms.chains(module).get(name):
@@ -72,10 +71,21 @@ def remove_weight_norm(module: Layer, name: str = "weight") -> Layer:
 def fold_weight_norms(model: Layer) -> Layer:
     """Makes every normalised weight a plain parameter, in place, for inference."""
     check_model("fold_weight_norms", model)
-    for _, module, name in list(forms.each_weight(model)):
+    weights = [(module, name) for _, module, name in forms.each_weight(model)]
+    for module, name in weights:
+        _check_removable("fold_weight_norms", module, name)
+    for module, name in weights:
         remove_weight_norm(module, name)
     from ridgeline._accelerate.weights import dismiss  # here, since it builds on this package
 
     for module in model.modules():
         dismiss(module)
     return model
+
+
+def _check_removable(function: str, module: nn.Module, name: str) -> None:
+    if name not in forms.names(module):
+        raise ValueError(f"{function}: name must have weight norm, got {name!r}")
+    for part in (f"{name}_g", f"{name}_v") if name in forms.hooks(module) else ():
+        if part not in module._parameters:
+            raise ValueError(f"{function}: {part} must be a plain parameter; is it pruned?")
