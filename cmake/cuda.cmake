@@ -5,7 +5,9 @@ if(RIDGELINE_CUDA)
 endif()
 if(NOT RIDGELINE_CUDA OR NOT CMAKE_CUDA_COMPILER)
   message(WARNING "Building for the CPU only: nvcc was not found, or RIDGELINE_CUDA is off.")
-  target_compile_definitions(ridgeline_objects PUBLIC RIDGELINE_HAS_CUDA=0)
+  target_compile_definitions(ridgeline_objects
+    PUBLIC RIDGELINE_HAS_CUDA=0
+    PRIVATE RIDGELINE_GPU_TARGETS="none: built without nvcc")
   return()
 endif()
 

@@ -6,12 +6,10 @@
 namespace ridgeline {
 
 std::string describe_build() {
-  const std::string text =
-      concat("version: ", RIDGELINE_VERSION, "\nCPU instruction set: baseline\n");
-  if constexpr (cuda::kBuilt) {
-    return text + concat("GPU targets: ", RIDGELINE_GPU_TARGETS, "\n", cuda::describe_devices());
-  }
-  return text + "GPU targets: none (built without nvcc)\n";
+  std::string devices;
+  if constexpr (cuda::kBuilt) devices = cuda::describe_devices();
+  return concat("version: ", RIDGELINE_VERSION, "\nCPU instruction set: baseline\n",
+                "GPU targets: ", RIDGELINE_GPU_TARGETS, "\n", devices);
 }
 
 }  // namespace ridgeline
