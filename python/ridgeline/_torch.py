@@ -1,5 +1,6 @@
 """Loads the PyTorch binding, and holds what all its ops share."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -15,6 +16,8 @@ except ModuleNotFoundError as missing:
 if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
     raise ImportError(f"Ridgeline needs PyTorch 2.10 or later, found {torch.__version__}")
 torch.ops.load_library(str(library_path("torch")))
+
+_BAD_ARGUMENT = re.compile(r"(\w+_)?norm(_backward)?: |RIDGELINE_PLAN ")
 
 ops = torch.ops.ridgeline
 library = torch.library.Library("ridgeline", "FRAGMENT")
@@ -58,10 +61,15 @@ def check_stand_ins(
 
     with torch._C._DisableFuncTorch():
         tensors = [stand_in(t, False) for t in read] + [stand_in(t, True) for t in written]
-        try:
-            check(*tensors, *scalars)
-        except RuntimeError as error:
-            raise_clearly(error)
+        call_clearly(check, *tensors, *scalars)
+
+
+def call_clearly(op: Callable[..., Any], *args: Any) -> Any:
+    """For callers that can spare a Python frame."""
+    try:
+        return op(*args)
+    except RuntimeError as error:
+        raise_clearly(error)
 
 
 def check_model(function: str, model: object, argument: str = "model") -> None:
@@ -76,6 +84,9 @@ def raise_clearly(error: RuntimeError) -> NoReturn:
     message = str(error)
     if message.startswith("ridgeline: out of memory"):
         raise torch.OutOfMemoryError(message) from None
+    # Older PyTorch turns the core's std::invalid_argument into ValueError by itself.
+    if _BAD_ARGUMENT.match(message):
+        raise ValueError(message) from None
     if "Expected a value of type" in message:
         raise TypeError(message.splitlines()[0]) from None
     raise error

@@ -3,6 +3,7 @@
 from ridgeline import nn as _nn
 from ridgeline._norm import autograd as _autograd
 from ridgeline._norm import options as _options
+from ridgeline._torch import call_clearly as _call_clearly
 from ridgeline._weight_norm import route as _weights
 
 import torch  # isort: skip  (after the binding, which explains a missing PyTorch)
@@ -48,7 +49,7 @@ def instance_norm_nvfuser_forward(
     operands = (x, _present(weight), _present(bias), None)
     running = _options.Running(_present(run_mean), _present(run_var), None, momentum)
     options = _instance_norm(use_input_stats, eps)
-    out, (mean, var) = _autograd.norm_tracking(*operands, *running, *options, True)
+    out, (mean, var) = _call_clearly(_autograd.norm_tracking, *operands, *running, *options, True)
     return [out.movedim(1, -1) if channels_last else out, mean, (var + eps).rsqrt()]
 
 
@@ -87,7 +88,9 @@ def instance_norm_nvfuser_backward(
     # The bias does not enter these gradients: only its shape and dtype are needed.
     operands = (grad_output, input, weight, weight, None, statistics, None)
     wanted = _autograd.INPUT | _autograd.WEIGHT | _autograd.BIAS
-    dx, dw, db = _autograd.norm_grad(*operands, *_instance_norm(use_input_stats, 0.0), wanted)
+    dx, dw, db = _call_clearly(
+        _autograd.norm_grad, *operands, *_instance_norm(use_input_stats, 0.0), wanted
+    )
     return [dx.movedim(1, -1) if channels_last else dx, dw, db]
 
 
@@ -102,7 +105,7 @@ def weight_norm_fwd(
 ) -> None:
     """Writes the weight to `w_out`, and the norms of `v` to `norms_out`: float32, shaped like g."""
     norms = _wide_norms(norms_out, v)
-    torch.ops.ridgeline.weight_norm_out(w_out, norms, v, g, _weights.dim_code(dim))
+    _call_clearly(torch.ops.ridgeline.weight_norm_out, w_out, norms, v, g, _weights.dim_code(dim))
     if norms is not norms_out:
         norms_out.copy_(norms)
 
@@ -118,6 +121,13 @@ def weight_norm_bwd(
     dim: int | None,
 ) -> None:
     """Writes the gradients of `v` and `g` to the first two arguments."""
-    torch.ops.ridgeline.weight_norm_grad_out(
-        grad_v_out, grad_g_out, grad_w, v, g, _wide_norms(norms, v), _weights.dim_code(dim)
+    _call_clearly(
+        torch.ops.ridgeline.weight_norm_grad_out,
+        grad_v_out,
+        grad_g_out,
+        grad_w,
+        v,
+        g,
+        _wide_norms(norms, v),
+        _weights.dim_code(dim),
     )

@@ -189,6 +189,7 @@ def test_own_way_of_pickling():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_tracers():
     plain, fast = (model.eval() for model in twins(network()))
     assert_same_results(plain, torch.fx.symbolic_trace(fast), X)
