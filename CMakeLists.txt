@@ -37,6 +37,11 @@ add_library(ridgeline_objects OBJECT
   src/norm/problem.cpp
   src/norm/tuning.cpp
   src/norm/validate.cpp
+  src/sparse/conversion.cpp
+  src/sparse/cpu/run.cpp
+  src/sparse/plan.cpp
+  src/sparse/product.cpp
+  src/sparse/validate.cpp
   src/weight_norm/slices.cpp
   src/weight_norm/validate.cpp
   src/weight_norm/weight_norm.cpp)

@@ -24,10 +24,18 @@ list(JOIN targets " + " targets)
 target_sources(ridgeline_objects PRIVATE
   src/cuda/copy.cu
   src/cuda/runtime.cu
+  src/cuda/tensor_map.cu
   src/norm/cuda/bfloat16.cu
   src/norm/cuda/float16.cu
   src/norm/cuda/float32.cu
   src/norm/cuda/float64.cu
+  src/sparse/cuda/bfloat16.cu
+  src/sparse/cuda/conversion.cu
+  src/sparse/cuda/float16.cu
+  src/sparse/cuda/float32.cu
+  src/sparse/cuda/float8.cu
+  src/sparse/cuda/int8.cu
+  src/sparse/cuda/quantize.cu
   src/weight_norm/cuda/slices.cu)
 set_target_properties(ridgeline_objects PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 target_compile_definitions(ridgeline_objects

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "ridgeline/activation.h"
 #include "ridgeline/context.h"
 #include "ridgeline/export.h"
 #include "ridgeline/tensor.h"
@@ -21,8 +22,6 @@ constexpr const char* norm_name(NormKind kind) {
   if (kind == NormKind::instance) return "instance_norm";
   return kind == NormKind::batch ? "batch_norm" : "group_norm";
 }
-
-enum class Activation : std::uint8_t { none, relu, leaky_relu, silu, gelu };
 
 /// Pass the same options to a forward call and to its backward call.
 struct NormOptions {

@@ -6,7 +6,17 @@
 
 namespace ridgeline {
 
-enum class DType : std::uint8_t { float16, bfloat16, float32, float64, int64, uint8 };
+enum class DType : std::uint8_t {
+  float16,
+  bfloat16,
+  float32,
+  float64,
+  int64,
+  uint8,
+  int8,
+  int32,
+  float8_e4m3fn
+};
 
 /// The dtype in which arithmetic on `dtype` is done, and statistics are saved.
 constexpr DType wide_dtype(DType dtype) { return dtype == DType::float64 ? dtype : DType::float32; }
@@ -14,11 +24,14 @@ constexpr DType wide_dtype(DType dtype) { return dtype == DType::float64 ? dtype
 constexpr int element_bytes(DType dtype) {
   switch (dtype) {
     case DType::uint8:
+    case DType::int8:
+    case DType::float8_e4m3fn:
       return 1;
     case DType::float16:
     case DType::bfloat16:
       return 2;
     case DType::float32:
+    case DType::int32:
       return 4;
     default:
       return 8;

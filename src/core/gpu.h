@@ -12,6 +12,8 @@ struct Gpu {
   int shared_bytes = 0;          // per multiprocessor
   bool cooperative = false;      // blocks of one launch can wait for each other
   bool chains_launches = false;  // programmatic dependent launch, in the card and in this build
+  bool warpgroups = false;       // wgmma, likewise
+  int l2_bytes = 0;
 };
 
 }  // namespace ridgeline

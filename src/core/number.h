@@ -1,13 +1,16 @@
 // The element types, and conversions between them and the types that arithmetic is done in.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <limits>
 #include <type_traits>
 
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #endif
 
 #include "core/portable.h"
@@ -23,14 +26,23 @@ struct BFloat16 {
   std::uint16_t bits;
 };
 
+/// e4m3 without infinities.
+struct Float8 {
+  std::uint8_t bits;
+};
+
+inline constexpr float kFloat8Max = 448;
+
 /// The type in which arithmetic on T is done.
 template <class T>
-using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using Wide =
+    std::conditional_t<std::is_same_v<T, double> || std::is_same_v<T, std::int32_t>, double, float>;
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::float64; }
 
 RIDGELINE_INLINE float widen(float value) { return value; }
 RIDGELINE_INLINE double widen(double value) { return value; }
+RIDGELINE_INLINE float widen(std::int8_t value) { return value; }
 
 RIDGELINE_INLINE float widen(BFloat16 value) {
   return std::bit_cast<float>(std::uint32_t{value.bits} << 16);
@@ -49,10 +61,50 @@ RIDGELINE_INLINE float widen(Half value) {
 #endif
 }
 
-/// Rounds to the nearest T, ties to even.
+RIDGELINE_INLINE float widen(Float8 value) {
+  const std::uint32_t magnitude = value.bits & 0x7fU;
+  const auto subnormal = std::bit_cast<std::uint32_t>(static_cast<float>(magnitude) * 0x1p-9F);
+  const std::uint32_t normal = magnitude == 0x7fU ? 0x7fc00000U : (magnitude << 20) + (120U << 23);
+  return std::bit_cast<float>((magnitude < 8 ? subnormal : normal) | (value.bits & 0x80U) << 24);
+}
+
+/// Rounds to the nearest T, ties to even. Integers and Float8 saturate, and NaN is the integer
+/// zero.
 template <class T>
 RIDGELINE_INLINE T narrow(Wide<T> value) {
-  return value;
+  if constexpr (std::is_integral_v<T>) {
+    using Limits = std::numeric_limits<T>;
+#ifdef __CUDA_ARCH__
+    // The conversion from double makes NaN the least integer.
+    const int rounded = sizeof(T) == 1   ? __float2int_rn(value)
+                        : value != value ? 0
+                                         : __double2int_rn(value);
+    return max(min(rounded, int{Limits::max()}), int{Limits::min()});
+#else
+    return std::isnan(value)
+               ? 0
+               : std::nearbyint(std::clamp<Wide<T> >(value, Limits::min(), Limits::max()));
+#endif
+  } else {
+    return value;
+  }
+}
+
+template <>
+RIDGELINE_INLINE Float8 narrow<Float8>(float value) {
+#if __CUDA_ARCH__ >= 890
+  return {__nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3)};
+#else
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7fffffffU;
+  // Floats next to 2^14 lie 2^-9 apart, as the subnormals do.
+  const auto subnormal =
+      std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) - (141U << 23);
+  const std::uint32_t normal = (magnitude - (120U << 23) + 0x7ffffU + (magnitude >> 20 & 1U)) >> 20;
+  const std::uint32_t number = magnitude < 121U << 23 ? subnormal : std::min(normal, 0x7eU);
+  return {
+      static_cast<std::uint8_t>((magnitude > 0x7f800000U ? 0x7fU : number) | (bits >> 24 & 0x80U))};
+#endif
 }
 
 template <>

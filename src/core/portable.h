@@ -8,8 +8,10 @@
 #ifdef __CUDACC__
 #include "cuda/ptx.cuh"
 #define RIDGELINE_INLINE __host__ __device__ __forceinline__
+#define RIDGELINE_UNROLL _Pragma("unroll")
 #else
 #define RIDGELINE_INLINE inline __attribute__((always_inline))
+#define RIDGELINE_UNROLL _Pragma("GCC unroll 8")
 #endif
 
 namespace ridgeline {

@@ -7,14 +7,6 @@
 namespace ridgeline {
 namespace {
 
-void copy(const ConstTensorView& from, const TensorView& to, const Context& context) {
-  if (to.device.type == DeviceType::cpu) {
-    cpu::copy(describe_copy(from, to), context.threads);
-  } else if constexpr (cuda::kBuilt) {
-    cuda::copy(describe_copy(from, to), to.device.index, context.stream);
-  }
-}
-
 template <class View, class StandIns>
 auto locate(const View* view, const StandIns& stand_ins, const Context& context)
     -> decltype(view->data) {
@@ -25,6 +17,14 @@ auto locate(const View* view, const StandIns& stand_ins, const Context& context)
 }
 
 }  // namespace
+
+void copy(const ConstTensorView& from, const TensorView& to, const Context& context) {
+  if (to.device.type == DeviceType::cpu) {
+    cpu::copy(describe_copy(from, to), context.threads);
+  } else if constexpr (cuda::kBuilt) {
+    cuda::copy(describe_copy(from, to), to.device.index, context.stream);
+  }
+}
 
 template <class View>
 void Staging::add(const View* view, std::vector<StandIn<View>>& stand_ins,

@@ -28,6 +28,9 @@ inline void* in_workspace(const Context& context, std::size_t offset) {
   return static_cast<std::byte*>(context.workspace) + offset;
 }
 
+/// Between any two layouts of one shape and dtype.
+void copy(const ConstTensorView& from, const TensorView& to, const Context& context);
+
 /// Kernels want all their large tensors in one dense layout. Any that differs gets a stand-in in
 /// the workspace. The views must outlive this object.
 class Staging {

@@ -10,8 +10,10 @@
 namespace ridgeline {
 
 inline std::ostream& operator<<(std::ostream& out, DType dtype) {
-  constexpr const char* kNames[] = {"float16", "bfloat16", "float32", "float64", "int64", "uint8"};
-  return dtype <= DType::uint8 ? out << kNames[static_cast<int>(dtype)] : out << "an unknown dtype";
+  constexpr const char* kNames[] = {"float16", "bfloat16", "float32", "float64",      "int64",
+                                    "uint8",   "int8",     "int32",   "float8_e4m3fn"};
+  return dtype <= DType::float8_e4m3fn ? out << kNames[static_cast<int>(dtype)]
+                                       : out << "an unknown dtype";
 }
 
 inline std::ostream& operator<<(std::ostream& out, Device device) {

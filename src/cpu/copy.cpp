@@ -32,6 +32,8 @@ void copy_tiles(const StridedCopy& copy, ThreadPool* threads) {
 
 void copy(const StridedCopy& copy, ThreadPool* threads) {
   switch (copy.element_bytes) {
+    case 1:
+      return copy_tiles<1>(copy, threads);
     case 2:
       return copy_tiles<2>(copy, threads);
     case 4:

@@ -54,7 +54,8 @@ void copy(const StridedCopy& copy, int device, void* stream) {
         std::bit_ceil<std::uint64_t>(std::min<int64_t>(copy.axes[axis].size, 64)));
   };
   const int width = side(0) < 64 ? side(0) : kTileElements / side(1);
-  const auto kernel = copy.element_bytes == 2   ? copy_tiles<std::uint16_t>
+  const auto kernel = copy.element_bytes == 1   ? copy_tiles<std::uint8_t>
+                      : copy.element_bytes == 2 ? copy_tiles<std::uint16_t>
                       : copy.element_bytes == 4 ? copy_tiles<std::uint32_t>
                                                 : copy_tiles<std::uint64_t>;
   Launcher(device, stream, false)

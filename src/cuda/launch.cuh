@@ -38,6 +38,7 @@ struct Grid {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;
+  int cluster_blocks = 1;
 };
 
 /// The launches of one op. With `chained`, each kernel after the first may start before the one
@@ -61,6 +62,25 @@ class Launcher {
     attribute.val.programmaticStreamSerializationAllowed = 1;
     check(submit(kernel, grid, chained_ && follows_kernel_ ? &attribute : nullptr, args...),
           "launching a kernel");
+  }
+
+  /// For a kernel that touches no global memory before `wait_for_previous_kernel`. With `chained`
+  /// it sets itself up during the end of whatever kernel is ahead of it, even another op's.
+  template <auto kernel, class... Args>
+  void launch_early(Grid grid, const Args&... args) {
+    allow_all_shared_memory<kernel>();
+    follows_kernel_ = true;
+    launch(kernel, grid, args...);
+  }
+
+  /// Waits for the stream.
+  template <class T>
+  T fetch(const T* on_device) {
+    T value;
+    check(cudaMemcpyAsync(&value, on_device, sizeof(T), cudaMemcpyDeviceToHost, stream_),
+          "reading a result");
+    check(cudaStreamSynchronize(stream_), "waiting for the device");
+    return value;
   }
 
   /// For blocks that wait for each other. Returns false, with nothing launched, if they cannot all
@@ -101,12 +121,19 @@ class Launcher {
                      const Args&... args) {
     if (grid.blocks == 0) return cudaSuccess;
     if (grid.blocks > INT_MAX) return cudaErrorInvalidConfiguration;
+    cudaLaunchAttribute attributes[2] = {};
+    unsigned count = 0;
+    if (attribute != nullptr) attributes[count++] = *attribute;
+    if (grid.cluster_blocks > 1) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+    }
     const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(grid.blocks)),
                                     .blockDim = dim3(grid.threads),
                                     .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                     .stream = stream_,
-                                    .attrs = attribute,
-                                    .numAttrs = attribute != nullptr ? 1U : 0U};
+                                    .attrs = attributes,
+                                    .numAttrs = count};
     const cudaError_t status = cudaLaunchKernelEx(&config, kernel, args...);
     follows_kernel_ = status == cudaSuccess;
     return status;

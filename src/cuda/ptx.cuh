@@ -1,6 +1,7 @@
-// All inline PTX.
+// Inline PTX for every card. That of the tensor cores and of Hopper's copy engine is in ptx/.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace ridgeline::cuda {
@@ -32,6 +33,12 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 
 __device__ __forceinline__ std::uint32_t shared_address(const void* shared) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
+}
+
+/// The block's dynamic shared memory, for kernels that have no other and need it well aligned.
+__device__ __forceinline__ std::byte* aligned_shared_memory() {
+  extern __shared__ __align__(1024) std::byte aligned_shared[];
+  return aligned_shared;
 }
 
 /// In shared memory. Some threads arrive without waiting, and others wait for them all to have done
@@ -76,6 +83,13 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
                : "memory");
 }
 
+/// The same for the first `bytes` only. The rest become zero.
+__device__ __forceinline__ void copy_async(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes)
+               : "memory");
+}
+
 __device__ __forceinline__ void close_copy_group() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -93,6 +107,10 @@ __device__ __forceinline__ void prefetch_to_l2(const void* global, std::uint32_t
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
 #endif
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
 /// Accesses that other blocks of a running kernel see. Each word is atomic on its own.

@@ -10,8 +10,36 @@
 namespace ridgeline::cuda {
 namespace {
 
+constexpr int kWarpgroupMark = 128;
+
 // Its attributes tell which of this build's targets the driver picked for a card.
-__global__ void probe() {}
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__launch_bounds__(kWarpgroupMark)
+#endif
+    __global__ void probe() {
+}
+
+class Event {
+ public:
+  Event() { check(cudaEventCreate(&event_), "creating an event"); }
+  ~Event() { cudaEventDestroy(event_); }
+  Event(const Event&) = delete;
+  Event& operator=(const Event&) = delete;
+
+  void record(void* stream) {
+    check(cudaEventRecord(event_, static_cast<cudaStream_t>(stream)), "recording an event");
+  }
+
+  double seconds_since(const Event& start) const {
+    float milliseconds = 0;
+    check(cudaEventSynchronize(event_), "waiting for the device");
+    check(cudaEventElapsedTime(&milliseconds, start.event_, event_), "reading a time");
+    return milliseconds * 1e-3;
+  }
+
+ private:
+  cudaEvent_t event_ = nullptr;
+};
 
 Gpu query(int device) {
   const DeviceScope scope(device);
@@ -25,7 +53,9 @@ Gpu query(int device) {
           .multiprocessors = card.multiProcessorCount,
           .shared_bytes = static_cast<int>(card.sharedMemPerMultiprocessor),
           .cooperative = card.cooperativeLaunch != 0,
-          .chains_launches = code.ptxVersion >= 90};
+          .chains_launches = code.ptxVersion >= 90,
+          .warpgroups = code.maxThreadsPerBlock == kWarpgroupMark,
+          .l2_bytes = card.l2CacheSize};
 }
 
 }  // namespace
@@ -58,6 +88,18 @@ std::string describe_devices() {
     }
   }
   return text;
+}
+
+double time_cold(const std::function<void()>& work, void* scratch, std::size_t scratch_bytes,
+                 int device, void* stream) {
+  Launcher launcher(device, stream, false);
+  Event start, stop;
+  // This also keeps the device busy until `work` has been launched.
+  launcher.fill(scratch, 0, static_cast<int64_t>(scratch_bytes));
+  start.record(stream);
+  work();
+  stop.record(stream);
+  return stop.seconds_since(start);
 }
 
 void push_range(const char* name) { nvtxRangePushA(name); }

@@ -1,6 +1,7 @@
 // What host code without CUDA headers may ask of the GPU. Defined only where `kBuilt` is true.
 #pragma once
 
+#include <functional>
 #include <stdexcept>
 #include <string>
 
@@ -15,6 +16,10 @@ const Gpu& describe_gpu(int device);
 std::string describe_devices();
 
 void copy(const StridedCopy& copy, int device, void* stream);
+
+/// The device's seconds for what `work` launches, just after `scratch` has gone through the cache.
+double time_cold(const std::function<void()>& work, void* scratch, std::size_t scratch_bytes,
+                 int device, void* stream);
 
 void push_range(const char* name);
 void pop_range();

@@ -1,7 +1,7 @@
 #include "ridgeline/norm.h"
 
+#include "core/activation.h"
 #include "core/trace.h"
-#include "norm/activation.h"
 #include "norm/prepared.h"
 #include "norm/validate.h"
 
@@ -29,7 +29,7 @@ NormSavedState norm_saved_state(const ConstTensorView& input, bool has_residual,
                                 const NormOptions& options) {
   const Checker check{norm::op_name(options.kind, false), input.device};
   const norm::Problem problem = norm::validate(check, input, options).problem;
-  const bool masked = has_residual && norm::is_gate(options.activation);
+  const bool masked = has_residual && is_gate(options.activation);
   return {{problem.samples, problem.groups},
           wide_dtype(input.dtype),
           masked ? std::optional(norm::mask_bytes(problem.size(), input.dtype)) : std::nullopt};

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "norm/activation.h"
+#include "core/activation.h"
 
 namespace ridgeline::norm {
 namespace {

@@ -6,7 +6,7 @@
 #include <array>
 #include <atomic>
 
-#include "norm/activation.h"
+#include "core/activation.h"
 #include "norm/passes.h"
 
 namespace ridgeline::norm {

@@ -5,7 +5,7 @@
 // kernel serves the rest.
 #pragma once
 
-#include "norm/activation.h"
+#include "core/activation.h"
 #include "norm/call.h"
 
 namespace ridgeline::norm {

@@ -4,9 +4,9 @@
 #include <numbers>
 
 #include "core/portable.h"
-#include "ridgeline/norm.h"
+#include "ridgeline/activation.h"
 
-namespace ridgeline::norm {
+namespace ridgeline {
 
 /// A gate's derivative depends only on a sign, so a bit per element is all that backward needs.
 RIDGELINE_INLINE constexpr bool is_gate(Activation activation) {
@@ -78,4 +78,4 @@ RIDGELINE_INLINE void with_activation(Activation activation, A slope, const Visi
   }
 }
 
-}  // namespace ridgeline::norm
+}  // namespace ridgeline

@@ -1,0 +1,147 @@
+#include "sparse/plan.h"
+
+#include <limits>
+#include <optional>
+#include <tuple>
+
+#include "core/text.h"
+
+namespace ridgeline::sparse {
+namespace {
+
+// The cost model, in clocks of one multiprocessor. The tensor cores' rates are an H200's, measured
+// with operands on the chip. The others are estimates, not yet fitted to these kernels.
+constexpr double kDescriptorClocks = 16;  // a wgmma takes this, and half a clock a token
+constexpr double kWarpClocksPerToken = 1.2;
+constexpr double kIntakeBytes = 56;        // a clock, into one multiprocessor
+constexpr double kL2Bytes = 34;            // a clock and multiprocessor, when all read
+constexpr double kMemoryBytes = 14;        // the same, from device memory
+constexpr double kLoneMemoryBytes = 20;    // the same, when too few read to fill its bus
+constexpr double kLatencyClocks = 1400;    // of loaded memory, which the pipeline must cover
+constexpr double kStoreClocks = 1.0 / 16;  // a result
+constexpr double kSplitClocks = 600;
+constexpr double kClusterClocks = 200;
+constexpr double kExposedShare = 0.15;  // of the times that should hide behind the longest
+
+constexpr int kReservedBytes = 1024;  // by the driver, for each block
+constexpr int kMaxWarpStages = 5;
+constexpr int64_t kMaxTensorMapSide = 1 << 30;
+
+struct Cluster {
+  int splits, sharers;
+};
+constexpr Cluster kClusters[] = {{1, 1}, {2, 1}, {4, 1}, {1, 2}};
+
+/// The part of a plan that the sizes have no say in. Empty if the card cannot run it.
+std::optional<Plan> configure(int tile, Cluster cluster, DType dtype, const Gpu& gpu) {
+  const Kernel kernel(tile, dtype);
+  const bool warpgroups = kernel.engine == Engine::warpgroup;
+  if (!kernel.exists() || (warpgroups && !gpu.warpgroups)) return {};
+  if (cluster.splits > 1 && !kernel.can_split()) return {};
+  if (cluster.sharers > 1 && (!warpgroups || kernel.tokens < 64)) return {};
+
+  const int fixed = warpgroups ? (cluster.splits - 1) * kernel.sums_bytes() + kSignalBytes : 0;
+  const auto stages_for = [&](int resident) {
+    return (gpu.shared_bytes / resident - kReservedBytes - fixed) / kernel.stage_bytes();
+  };
+  const int crowded = stages_for(kernel.resident());
+  const int stages =
+      std::min(crowded >= 3 ? crowded : stages_for(1), warpgroups ? kMaxStages : kMaxWarpStages);
+  if (stages < (warpgroups ? 3 : 2)) return {};
+  return Plan{.tile = tile,
+              .splits = cluster.splits,
+              .sharers = cluster.sharers,
+              .stages = stages,
+              .shared_bytes = stages * kernel.stage_bytes() + fixed};
+}
+
+template <class Visit>
+void for_each_algorithm(DType dtype, const Gpu& gpu, const Visit& visit) {
+  int number = 0;
+  for (int tile = 0; tile < std::ssize(kTiles); ++tile) {
+    for (const Cluster cluster : kClusters) {
+      std::optional<Plan> plan = configure(tile, cluster, dtype, gpu);
+      if (!plan) continue;
+      plan->algorithm = ++number;
+      visit(*plan);
+    }
+  }
+}
+
+int resident_blocks(const Plan& plan, const Gpu& gpu) {
+  return std::min(kTiles[plan.tile].resident(),
+                  gpu.shared_bytes / (plan.shared_bytes + kReservedBytes));
+}
+
+void lay_out(Plan& plan, const Sizes& sizes, const Gpu& gpu) {
+  const Tile& tile = kTiles[plan.tile];
+  plan.row_jobs = ceil_div(sizes.rows, tile.rows() * plan.sharers);
+  plan.token_jobs = ceil_div(sizes.tokens, tile.tokens);
+  // A cluster that stays loads its next job while it stores the last. Partial sums go only once.
+  const bool stays = tile.engine == Engine::warpgroup && plan.splits == 1;
+  const int at_once = std::max(gpu.multiprocessors * resident_blocks(plan, gpu) / plan.sharers, 1);
+  plan.clusters = stays ? std::min<int64_t>(plan.jobs(), at_once) : plan.jobs();
+}
+
+double estimate_clocks(const Plan& plan, const Sizes& sizes, const Gpu& gpu) {
+  const Kernel kernel(plan.tile, sizes.dtype);
+  const Packing packing(sizes.rows, sizes.columns, sizes.dtype);
+  const int64_t blocks = plan.jobs() * plan.cluster_blocks();
+  const double levels = ceil_div(packing.blocks, plan.splits);
+  // Clusters of four do not fit into every part of the chip.
+  const int usable =
+      std::max(plan.splits == 4 ? gpu.multiprocessors * 10 / 11 : gpu.multiprocessors, 1);
+  const double turns = ceil_div(blocks, usable);
+
+  const double step = kernel.engine == Engine::warpgroup
+                          ? kernel.tokens / 2.0 + kDescriptorClocks
+                          : kernel.tokens * kWarpClocksPerToken + 2 * kDescriptorClocks;
+  const double levels_in_flight =
+      (plan.stages - 1) * kernel.depth * std::min<double>(turns, resident_blocks(plan, gpu));
+  const double intake =
+      std::max(kernel.level_bytes() / kIntakeBytes, kLatencyClocks / levels_in_flight);
+  const double fetched = kernel.level_bytes() - kernel.panel_bytes() * (1 - 1.0 / plan.sharers);
+  const double memory = std::min(kMemoryBytes * gpu.multiprocessors, kLoneMemoryBytes * blocks);
+  const double limits[] = {
+      turns * levels * kernel.bands * kBlockSteps * step, turns * levels * intake,
+      blocks * levels * fetched / (kL2Bytes * gpu.multiprocessors), packing.bytes() / memory};
+  const double longest = std::ranges::max(limits);
+  const double others = limits[0] + limits[1] + limits[2] + limits[3] - longest;
+  const double ending = kernel.rows() * kernel.tokens * kStoreClocks * plan.splits +
+                        (plan.splits > 1 ? kSplitClocks : 0);
+  return longest + kExposedShare * others + turns * ending +
+         (plan.cluster_blocks() - 1) * kClusterClocks;
+}
+
+}  // namespace
+
+int algorithm_count(DType dtype, const Gpu& gpu) {
+  int count = 0;
+  for_each_algorithm(dtype, gpu, [&](const Plan& plan) { count = plan.algorithm; });
+  return count;
+}
+
+Plan make_plan(const Sizes& sizes, int algorithm, const Gpu& gpu) {
+  // A tensor map has neither empty nor 64-bit sides. The warp engine then stands in.
+  const bool mappable =
+      sizes.columns > 0 && std::max(2 * sizes.columns, sizes.tokens) <= kMaxTensorMapSide;
+  Plan best;
+  double least = std::numeric_limits<double>::infinity();
+  for_each_algorithm(sizes.dtype, gpu, [&](Plan plan) {
+    if (kTiles[plan.tile].engine == Engine::warpgroup && !mappable) return;
+    lay_out(plan, sizes, gpu);
+    const double clocks = plan.algorithm == algorithm ? -1 : estimate_clocks(plan, sizes, gpu);
+    if (clocks < least) std::tie(best, least) = std::pair(plan, clocks);
+  });
+  return best;
+}
+
+std::string describe(const Plan& plan) {
+  const Tile& tile = kTiles[plan.tile];
+  return concat(tile.engine == Engine::warp ? "mma" : "wgmma", " alg_id=", plan.algorithm,
+                " tile=", tile.rows(), "x", tile.tokens, " splits=", plan.splits,
+                " sharers=", plan.sharers, " stages=", plan.stages,
+                " blocks=", plan.clusters * plan.cluster_blocks());
+}
+
+}  // namespace ridgeline::sparse
