@@ -15,7 +15,7 @@ execute_process(
           "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 if(EXISTS "${torch_root}/include/torch/csrc/stable/c/shim.h")
-  add_binding(ridgeline_torch torch/norm.cpp torch/tensors.cpp torch/weight_norm.cpp)
+  add_binding(ridgeline_torch torch/norm.cpp torch/sparse.cpp torch/tensors.cpp torch/weight_norm.cpp)
   target_include_directories(ridgeline_torch SYSTEM PRIVATE ${torch_root}/include)
   # The stable ABI of PyTorch 2.10.
   target_compile_definitions(ridgeline_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "realign.h"
 #include "tensors.h"
 
 namespace ridgeline::pytorch {
@@ -136,11 +137,11 @@ Tensors norm_grad(const Tensor& grad_output, const Tensor& input, const MaybeTen
   return results;
 }
 
-void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("norm", TORCH_BOX(&norm));
-  library.impl("norm_tracking", TORCH_BOX(&norm_tracking));
-  library.impl("check_norm", TORCH_BOX(&check_norm));
-  library.impl("norm_grad", TORCH_BOX(&norm_grad));
+void implement_all(torch::stable::detail::StableLibrary& library) {
+  implement<norm>(library, "norm");
+  implement<norm_tracking, 4, 5, 6>(library, "norm_tracking");
+  implement<check_norm>(library, "check_norm");
+  implement<norm_grad>(library, "norm_grad");
 }
 
 }  // namespace
@@ -163,7 +164,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ridgeline, library) {
   }
 }
 
-STABLE_TORCH_LIBRARY_IMPL(ridgeline, CPU, library) { implement(library); }
-STABLE_TORCH_LIBRARY_IMPL(ridgeline, CUDA, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(ridgeline, CPU, library) { implement_all(library); }
+STABLE_TORCH_LIBRARY_IMPL(ridgeline, CUDA, library) { implement_all(library); }
 
 }  // namespace ridgeline::pytorch

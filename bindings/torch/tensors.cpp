@@ -12,31 +12,33 @@ namespace ridgeline::pytorch {
 namespace {
 
 // In the order of DType.
-const std::array<std::int32_t, 6>& dtype_codes() {
-  static const std::array codes{aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(),
-                                aoti_torch_dtype_float32(), aoti_torch_dtype_float64(),
-                                aoti_torch_dtype_int64(),   aoti_torch_dtype_uint8()};
+const std::array<std::int32_t, 9>& dtype_codes() {
+  static const std::array codes{
+      aoti_torch_dtype_float16(), aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float32(),
+      aoti_torch_dtype_float64(), aoti_torch_dtype_int64(),    aoti_torch_dtype_uint8(),
+      aoti_torch_dtype_int8(),    aoti_torch_dtype_int32(),    aoti_torch_dtype_float8_e4m3fn()};
   return codes;
 }
 
-template <class Got>
-[[noreturn]] void refuse(const char* op, const char* name, const char* expected, const Got& got) {
+template <class... Parts>
+[[noreturn]] void refuse(const char* op, const char* name, const Parts&... parts) {
   std::ostringstream message;
-  message << op << ": " << name << " must be " << expected << got;
+  message << op << ": " << name << " must be ";
+  (message << ... << parts);
   throw std::invalid_argument(message.str());
 }
 
 template <class Void, class GetData>
-BasicTensorView<Void> view_of(const char* op, const char* name, const Tensor& tensor,
+BasicTensorView<Void> view_of(const Viewer& viewer, const char* name, const Tensor& tensor,
                               const GetData& get_data) {
   std::int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
   const auto* found = std::ranges::find(dtype_codes(), code);
   if (found == dtype_codes().end()) {
-    refuse(op, name, "float16, bfloat16, float32 or float64, got ", tensor.scalar_type());
+    refuse(viewer.op, name, viewer.dtypes, ", got ", tensor.scalar_type());
   }
   const bool cuda = tensor.is_cuda();
-  if (!cuda && !tensor.is_cpu()) refuse(op, name, "on the CPU or a CUDA device", "");
+  if (!cuda && !tensor.is_cpu()) refuse(viewer.op, name, "on the CPU or a CUDA device");
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
   return {get_data(), static_cast<DType>(found - dtype_codes().begin()),
@@ -71,11 +73,11 @@ class TorchThreads final : public ThreadPool {
 }  // namespace
 
 ConstTensorView Viewer::read(const char* name, const Tensor& tensor) const {
-  return view_of<const void>(op, name, tensor, [&] { return tensor.const_data_ptr(); });
+  return view_of<const void>(*this, name, tensor, [&] { return tensor.const_data_ptr(); });
 }
 
 TensorView Viewer::write(const char* name, const Tensor& tensor) const {
-  return view_of<void>(op, name, tensor, [&] { return tensor.mutable_data_ptr(); });
+  return view_of<void>(*this, name, tensor, [&] { return tensor.mutable_data_ptr(); });
 }
 
 std::optional<ConstTensorView> Viewer::read(const char* name, const MaybeTensor& tensor) const {

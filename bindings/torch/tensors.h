@@ -18,6 +18,7 @@ using MaybeTensor = std::optional<Tensor>;
 /// Makes views for one op, whose name its errors carry.
 struct Viewer {
   const char* op;
+  const char* dtypes = "float16, bfloat16, float32 or float64";
 
   ConstTensorView read(const char* name, const Tensor& tensor) const;
   TensorView write(const char* name, const Tensor& tensor) const;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "pool.h"
+#include "realign.h"
 
 namespace ridgeline::pytorch {
 namespace {
@@ -143,13 +144,13 @@ void weight_norm_grad_out(const Tensor& grad_v, const Tensor& grad_g, const Tens
       0);
 }
 
-void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("weight_norm", TORCH_BOX(&weight_norm));
-  library.impl("weight_norm_eager", TORCH_BOX(&weight_norm));
-  library.impl("weight_norm_grad", TORCH_BOX(&weight_norm_grad));
-  library.impl("check_weight_norm", TORCH_BOX(&check_weight_norm));
-  library.impl("weight_norm_out", TORCH_BOX(&weight_norm_out));
-  library.impl("weight_norm_grad_out", TORCH_BOX(&weight_norm_grad_out));
+void implement_all(torch::stable::detail::StableLibrary& library) {
+  implement<weight_norm>(library, "weight_norm");
+  implement<weight_norm>(library, "weight_norm_eager");
+  implement<weight_norm_grad>(library, "weight_norm_grad");
+  implement<check_weight_norm>(library, "check_weight_norm");
+  implement<weight_norm_out, 0, 1>(library, "weight_norm_out");
+  implement<weight_norm_grad_out, 0, 1>(library, "weight_norm_grad_out");
 }
 
 }  // namespace
@@ -171,7 +172,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ridgeline, library) {
       "Tensor norms, int dim) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(ridgeline, CPU, library) { implement(library); }
-STABLE_TORCH_LIBRARY_IMPL(ridgeline, CUDA, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(ridgeline, CPU, library) { implement_all(library); }
+STABLE_TORCH_LIBRARY_IMPL(ridgeline, CUDA, library) { implement_all(library); }
 
 }  // namespace ridgeline::pytorch

@@ -17,7 +17,7 @@ if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
     raise ImportError(f"Ridgeline needs PyTorch 2.10 or later, found {torch.__version__}")
 torch.ops.load_library(str(library_path("torch")))
 
-_BAD_ARGUMENT = re.compile(r"(\w+_)?norm(_backward)?: |RIDGELINE_PLAN ")
+_BAD_ARGUMENT = re.compile(r"(\w+_)?norm(_backward)?: |sparse_\w+: |RIDGELINE_PLAN ")
 
 ops = torch.ops.ridgeline
 library = torch.library.Library("ridgeline", "FRAGMENT")
@@ -64,6 +64,12 @@ def check_stand_ins(
         call_clearly(check, *tensors, *scalars)
 
 
+def check_not_partly_meta(op: str, tensors: Iterable[torch.Tensor | None]) -> None:
+    """One meta tensor sends a call to its shape function, whose result nothing has written."""
+    if len({tensor.is_meta for tensor in tensors if tensor is not None}) > 1:
+        raise ValueError(f"{op}: all tensors must be on one device, but only some are on meta")
+
+
 def call_clearly(op: Callable[..., Any], *args: Any) -> Any:
     """For callers that can spare a Python frame."""
     try:
@@ -77,6 +83,20 @@ def check_model(function: str, model: object, argument: str = "model") -> None:
         raise TypeError(
             f"{function}: {argument} must be a torch.nn.Module, got {type(model).__name__}"
         )
+
+
+def excluded_modules(
+    function: str, model: torch.nn.Module, names: Iterable[str]
+) -> set[torch.nn.Module]:
+    by_name = dict(model.named_modules(remove_duplicate=False))
+    modules: set[torch.nn.Module] = set()
+    for name in [names] if isinstance(names, str) else names:
+        if not isinstance(name, str):
+            raise TypeError(f"{function}: exclude must hold names, got {type(name).__name__}")
+        if name not in by_name:
+            raise ValueError(f"{function}: exclude must name modules of the model, got {name!r}")
+        modules.update(by_name[name].modules())
+    return modules
 
 
 def raise_clearly(error: RuntimeError) -> NoReturn:

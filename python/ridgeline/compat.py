@@ -1,8 +1,10 @@
 """The names of tools that Ridgeline replaces, so that only an import has to change."""
 
+from ridgeline import _activation
 from ridgeline import nn as _nn
 from ridgeline._norm import autograd as _autograd
 from ridgeline._norm import options as _options
+from ridgeline._sparse.cusparselt import _cslt_compress, _cslt_sparse_mm, _cslt_sparse_mm_search
 from ridgeline._torch import call_clearly as _call_clearly
 from ridgeline._weight_norm import route as _weights
 
@@ -10,6 +12,9 @@ import torch  # isort: skip  (after the binding, which explains a missing PyTorc
 
 __all__ = [
     "InstanceNorm3dNVFuser",
+    "_cslt_compress",
+    "_cslt_sparse_mm",
+    "_cslt_sparse_mm_search",
     "instance_norm_nvfuser_backward",
     "instance_norm_nvfuser_forward",
     "weight_norm_bwd",
@@ -26,7 +31,7 @@ def _present(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _instance_norm(use_input_stats: bool, eps: float) -> _options.Options:
-    return _options.Options(_options.INSTANCE, 1, use_input_stats, eps, _options.NONE, 0.0)
+    return _options.Options(_options.INSTANCE, 1, use_input_stats, eps, _activation.NONE, 0.0)
 
 
 @torch.no_grad()

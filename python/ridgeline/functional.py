@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ridgeline._activation import activation_code as _activation_code
 from ridgeline._norm import options as _options
 from ridgeline._norm.route import normalise as _normalise
 from ridgeline._weight_norm import route as _weights
@@ -36,7 +37,7 @@ def instance_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     """Normalises each channel of each sample. `weight` and `bias` are (C,) or (N, C)."""
-    code = _options.activation_code(activation, negative_slope)
+    code = _activation_code(activation, negative_slope)
     options = _options.Options(_options.INSTANCE, 1, use_input_stats, eps, code, negative_slope)
     return _normalise(
         input, weight, bias, residual, _running(running_mean, running_var, momentum), options
@@ -58,7 +59,7 @@ def batch_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     """Normalises each channel over the whole batch. `weight` and `bias` are (C,)."""
-    code = _options.activation_code(activation, negative_slope)
+    code = _activation_code(activation, negative_slope)
     options = _options.Options(_options.BATCH, 1, training, eps, code, negative_slope)
     return _normalise(
         input, weight, bias, residual, _running(running_mean, running_var, momentum), options
@@ -77,7 +78,7 @@ def group_norm(
     residual: Tensor | None = None,
 ) -> Tensor:
     """Normalises each group of channels of each sample. `weight` and `bias` are (C,) or (N, C)."""
-    code = _options.activation_code(activation, negative_slope)
+    code = _activation_code(activation, negative_slope)
     options = _options.Options(_options.GROUP, num_groups, True, eps, code, negative_slope)
     return _normalise(input, weight, bias, residual, _options.NOT_RUNNING, options)
 

@@ -1,10 +1,11 @@
-"""PyTorch's norm layers and weight norm, on Ridgeline's kernels.
+"""PyTorch's norm layers and weight norm on Ridgeline's kernels, and a 2:4 sparse linear layer.
 
-Each layer is a subclass of PyTorch's, with the same arguments and `state_dict`, plus `activation`
+Each norm is a subclass of PyTorch's, with the same arguments and `state_dict`, plus `activation`
 and `negative_slope`. `forward(input, residual=None)` adds the residual before the activation.
 """
 
 from ridgeline._norm import layer as _layer
+from ridgeline._sparse.layer import SparseLinear
 from ridgeline._weight_norm.layers import fold_weight_norms, remove_weight_norm, weight_norm
 
 import torch  # isort: skip  (after the binding, which explains a missing PyTorch)
@@ -17,6 +18,7 @@ __all__ = [
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
+    "SparseLinear",
     "fold_weight_norms",
     "remove_weight_norm",
     "weight_norm",

@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import ridgeline
 from norm_oracle import KINDS, laid_out
-from ridgeline._norm.options import ACTIVATIONS
+from ridgeline._activation import ACTIVATIONS
 
 
 @pytest.fixture(autouse=True)

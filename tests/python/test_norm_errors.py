@@ -11,7 +11,7 @@ from ridgeline import functional
 BAD = [
     ("input", lambda x: x[0, 0], r"input must have the shape \(N, C, ...\), got \(5,\)"),
     ("input", lambda x: x.long(), "input must be float16, .* got int64"),
-    ("input", lambda x: x.int(), "input must be float16, .* got Int"),
+    ("input", lambda x: x.int(), "input must be float16, .* got int32"),
     ("weight", lambda w: w[:3], r"weight must have the shape \(4,\).*got \(3,\)"),
     ("weight", lambda w: w.double(), "weight must be float32 or match the input.*got float64"),
     ("bias", lambda b: b.expand(3, 4), r"bias must have the shape .*got \(3, 4\)"),
@@ -111,6 +111,17 @@ def test_same_errors_under_a_transform(device):
 
     with pytest.raises(ValueError, match="residual must have the shape"):
         torch.vmap(bad)(torch.randn(3, 2, 4, 5, device=device))
+
+
+def test_a_meta_parameter_beside_a_real_input():
+    x, unloaded = torch.randn(2, 4, 5), torch.ones(4, device="meta")
+    for call in (
+        lambda: functional.group_norm(x, 2, unloaded),
+        lambda: functional.batch_norm(x, unloaded, unloaded),
+        lambda: functional.weight_norm(x, unloaded, 1),
+    ):
+        with pytest.raises(ValueError, match="only some are on meta"):
+            call()
 
 
 def test_out_of_memory_has_its_own_type(device):

@@ -11,7 +11,7 @@ from ridgeline._accelerate.install import install, uninstall
 from ridgeline._accelerate.swap import is_norm, swap, unswap
 from ridgeline._accelerate.weights import dismiss, enrol
 from ridgeline._norm.layer import FusedNorm
-from ridgeline._torch import check_model
+from ridgeline._torch import check_model, excluded_modules
 from ridgeline._weight_norm import forms
 from ridgeline._weight_norm.layers import BUILT
 
@@ -30,7 +30,7 @@ def accelerate(
     are left alone with all that they contain.
     """
     check_model("accelerate", model)
-    excluded = _excluded(model, exclude)
+    excluded = excluded_modules("accelerate", model, exclude)
     if memory_format is not None:
         _convert(model, memory_format)
     for module in excluded:
@@ -84,18 +84,6 @@ def _restore(module: nn.Module) -> None:
     if BUILT not in vars(module):
         forms.give_back(module)
     unswap(module)
-
-
-def _excluded(model: nn.Module, names: Iterable[str]) -> set[nn.Module]:
-    by_name = dict(model.named_modules(remove_duplicate=False))
-    modules: set[nn.Module] = set()
-    for name in [names] if isinstance(names, str) else names:
-        if not isinstance(name, str):
-            raise TypeError(f"accelerate: exclude must hold names, got {type(name).__name__}")
-        if name not in by_name:
-            raise ValueError(f"accelerate: exclude must name modules of the model, got {name!r}")
-        modules.update(by_name[name].modules())
-    return modules
 
 
 def _convert(model: nn.Module, memory_format: torch.memory_format) -> None:

@@ -14,7 +14,9 @@ class UsageError(Exception):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="ridgeline", description="Fused norms at memory speed.")
+    parser = argparse.ArgumentParser(
+        prog="ridgeline", description="Fused norms at memory speed, and 2:4 sparse linear layers."
+    )
     parser.add_argument("--version", action="version", version=ridgeline.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="train a 3D U-Net for a few steps, plain and accelerated")
@@ -28,7 +30,42 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--no-compile", action="store_true", help="skip torch.compile, which takes most of the time"
     )
+    _add_sparsify(
+        commands.add_parser("sparsify", help="prune a Hugging Face language model to 2:4")
+    )
     return parser
+
+
+def _add_sparsify(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a causal language model's name or folder")
+    parser.add_argument(
+        "out", type=Path, metavar="OUT", help="a new folder, or a .safetensors file"
+    )
+    parser.add_argument(
+        "--method",
+        choices=["magnitude", "wanda", "sparsegpt"],
+        default="sparsegpt",
+        help="how to choose the weights (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--calibration",
+        type=Path,
+        required=True,
+        metavar="TEXT",
+        help="a UTF-8 file. Its end is held out, for the perplexity",
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=["float16", "bfloat16", "float32", "int8", "float8_e4m3fn"],
+        help="cast the model, or quantise its sparse layers",
+    )
+    parser.add_argument(
+        "--samples",
+        type=int,
+        default=128,
+        metavar="N",
+        help="calibrate on at most N windows of the text (default: %(default)s)",
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

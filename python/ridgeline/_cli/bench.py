@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ridgeline._bench import report, suite, timing
 from ridgeline._cli import UsageError
-from ridgeline._cli.progress import with_progress
+from ridgeline._progress import with_progress
 
 
 def _check_outputs(json: Path | None, plot: Path | None) -> None:

@@ -9,7 +9,7 @@ import torch  # isort: skip  (after the binding, which explains a missing PyTorc
 
 from ridgeline._bench import timing, unet
 from ridgeline._bench.models import Trainer
-from ridgeline._cli.progress import with_progress
+from ridgeline._progress import with_progress
 
 _WARM_UP, _STEPS = 2, 5
 _FULL_SIZE_BYTES = 16 << 30

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ridgeline._activation import NONE, RELU
 from ridgeline._norm import plain
-from ridgeline._norm.options import NONE, RELU, Options, Running
+from ridgeline._norm.options import Options, Running
 from ridgeline._torch import library, needs_plain_backward, ops, raise_clearly
 
 norm_tracking = ops.norm_tracking.default

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ridgeline._activation import ACTIVATIONS, activation_code
 from ridgeline._norm.options import (
-    ACTIVATIONS,
     BATCH,
     GROUP,
     INSTANCE,
     NOT_RUNNING,
     Options,
     Running,
-    activation_code,
 )
 from ridgeline._norm.route import normalise
 

@@ -3,13 +3,11 @@
 This serves torch.func, forward-mode autograd and derivatives above the first.
 """
 
-import math
-
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ridgeline._norm.options import BATCH, GELU, GROUP, LEAKY_RELU, RELU, SILU, Options
+from ridgeline._activation import through_activation
+from ridgeline._norm.options import BATCH, GROUP, Options
 
 
 class Normalised:
@@ -56,30 +54,6 @@ def ungrouped(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.reshape(like.shape).to(like.dtype)
 
 
-def activate(z: Tensor, options: Options) -> Tensor:
-    if options.activation == RELU:
-        return functional.relu(z)
-    if options.activation == LEAKY_RELU:
-        return functional.leaky_relu(z, options.negative_slope)
-    if options.activation == SILU:
-        return z * z.sigmoid()
-    return functional.gelu(z) if options.activation == GELU else z
-
-
-def through_activation(grad: Tensor, z: Tensor, options: Options) -> Tensor:
-    if options.activation == RELU:
-        return grad.masked_fill(z <= 0, 0)
-    if options.activation == LEAKY_RELU:
-        return torch.where(z <= 0, grad * options.negative_slope, grad)
-    if options.activation == SILU:
-        sigmoid = z.sigmoid()
-        return grad * sigmoid * (1 + z * (1 - sigmoid))
-    if options.activation == GELU:
-        density = torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
-        return grad * (torch.special.ndtr(z) + z * density)
-    return grad
-
-
 def gradients(
     grad_output: Tensor,
     operands: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None],
@@ -95,7 +69,9 @@ def gradients(
         z = normalised.affine(weight, bias, residual)
     else:
         z = normalised.grouped(open_gates)
-    dz = through_activation(normalised.grouped(grad_output), z, options)
+    dz = through_activation(
+        normalised.grouped(grad_output), z, options.activation, options.negative_slope
+    )
 
     values, axes = normalised.values, normalised.axes
     scaled = dz if weight is None else dz * normalised.per_channel(weight)

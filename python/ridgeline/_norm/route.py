@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 import ridgeline._norm.shapes  # noqa: F401
+from ridgeline._activation import activate
 from ridgeline._norm import plain
 from ridgeline._norm.autograd import eager_norm, norm_tracking
 from ridgeline._norm.options import GROUP, Options, Running
@@ -82,5 +83,6 @@ def _with_plain_ops(operands: Operands, running: Running, options: Options) -> T
     if options.use_input_stats and running.mean is not None:
         mean, var = normalised.mean.flatten(1), normalised.var.flatten(1)
         update_under_transform(running, mean, var, input.numel())
-    output = plain.activate(normalised.affine(weight, bias, residual), options)
+    z = normalised.affine(weight, bias, residual)
+    output = activate(z, options.activation, options.negative_slope)
     return plain.ungrouped(output, input)

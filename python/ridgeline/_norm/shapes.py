@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ridgeline._norm.options import BATCH, GATES, GROUP, Options
-from ridgeline._torch import library
+from ridgeline._torch import check_not_partly_meta, library
 
 
 @torch.library.register_fake("ridgeline::norm", lib=library)
@@ -19,6 +19,7 @@ def _norm(
     running_var: Tensor | None,
     *scalars: Any,
 ) -> list[Tensor]:
+    check_not_partly_meta("norm", (input, weight, bias, residual, running_mean, running_var))
     options, save = Options(*scalars[:-1]), scalars[-1]
     results = [torch.empty_like(input)]
     if save:
@@ -46,6 +47,7 @@ def _check_norm(*args: Any) -> None:
 def _norm_grad(
     grad_output: Tensor, input: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
 ) -> list[Tensor]:
+    check_not_partly_meta("norm_backward", (grad_output, input, weight, bias, *rest[:3]))
     return [
         torch.empty_like(input) if bit in (0, 3) else like.new_empty(like.shape)
         for bit, like in enumerate((input, weight, bias, input))

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline._torch import library, needs_plain_backward, ops, raise_clearly
+from ridgeline._torch import (
+    check_not_partly_meta,
+    library,
+    needs_plain_backward,
+    ops,
+    raise_clearly,
+)
 from ridgeline._weight_norm import plain
 
 weight_norm_eager = ops.weight_norm_eager.default
@@ -116,6 +122,7 @@ torch.library.register_autograd(
 def _forward_shapes(
     vs: list[Tensor], gs: list[Tensor], dims: list[int], eps: float, save: bool, pooled: bool
 ) -> list[Tensor]:
+    check_not_partly_meta("weight_norm", (*vs, *gs))
     widest = functools.reduce(torch.promote_types, (v.dtype for v in vs), torch.float32)
     norms = vs[0].new_empty(sum(g.numel() for g in gs), dtype=widest)
     return [torch.empty_like(v) for v in vs] + [norms] * save

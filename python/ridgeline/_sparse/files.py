@@ -1,0 +1,111 @@
+"""Named tensors in safetensors files, with a format version."""
+
+import json
+import os
+import secrets
+import shutil
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+FORMAT_VERSION = 1
+FILE_NAME = "model.safetensors"
+_VERSION_KEY = "ridgeline_format_version"
+_ALIASES_KEY = "ridgeline_aliases"
+
+
+def write(tensors: dict[str, Tensor], path: Path) -> None:
+    """The file is replaced whole, or not at all. A tensor under several names is stored once."""
+    path = (path / FILE_NAME if path.is_dir() else path).resolve()
+    unique, aliases = _without_aliases(tensors)
+    metadata = {
+        "format": "pt",
+        "sparsity_format": "sparse-24-bitmask",
+        _VERSION_KEY: str(FORMAT_VERSION),
+        _ALIASES_KEY: json.dumps(aliases),
+    }
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"{path}: the folder does not exist")
+    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        draft.touch(exist_ok=False)
+        mode = draft.stat().st_mode  # safetensors may make a file that only its owner can read
+        safetensors.torch.save_file(unique, draft, metadata)
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        shutil.copymode(path, draft) if path.exists() else draft.chmod(mode)
+        draft.replace(path)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{path}: {error}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _without_aliases(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    first_names: dict[object, str] = {}
+    storages: set[object] = set()
+    unique, aliases = {}, {}
+    for name, tensor in tensors.items():
+        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if first_names.setdefault(view, name) != name and tensor.numel() > 0:
+            aliases[name] = first_names[view]
+            continue
+        storage = (tensor.device, tensor.untyped_storage().data_ptr())
+        unique[name] = (
+            tensor.detach()
+            .to("cpu", memory_format=torch.contiguous_format, copy=storage in storages)
+            .contiguous()
+        )
+        storages.add(storage)
+    return unique, aliases
+
+
+def read(path: Path) -> dict[str, Tensor]:
+    """From a file, or a folder with one file or an index of several. Errors name the file."""
+    index = path / f"{FILE_NAME}.index.json"
+    if not path.is_dir():
+        return _read_file(path)
+    if (path / FILE_NAME).exists() or not index.exists():
+        return _read_file(path / FILE_NAME)
+    tensors: dict[str, Tensor] = {}
+    for name in _shard_names(index):
+        shard = _read_file(path / name)
+        if repeated := shard.keys() & tensors.keys():
+            raise ValueError(f"{path / name}: {min(repeated)} is in another shard too")
+        tensors |= shard
+    return tensors
+
+
+def _shard_names(index: Path) -> list[str]:
+    try:
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if all(Path(name).name == name for name in names):
+            return names
+    except (ValueError, KeyError, TypeError, AttributeError):
+        pass
+    raise ValueError(f"{index}: this must be JSON whose weight_map names files in its folder")
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    """safetensors checks the header against the file's length, and maps the file into memory."""
+    path.open("rb").close()  # for the usual errors, with the file's name
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata, names = file.metadata() or {}, file.keys()
+            version = metadata.get(_VERSION_KEY, "1")  # other tools write the first, unmarked
+            if version != str(FORMAT_VERSION):
+                raise ValueError(
+                    f"{path}: its format version is {version}, and this release reads up to"
+                    f" {FORMAT_VERSION}. Upgrade Ridgeline"
+                )
+            tensors = {name: file.get_tensor(name) for name in names}
+    except (safetensors.SafetensorError, RuntimeError, TypeError) as error:
+        raise ValueError(f"{path}: truncated, damaged or not safetensors ({error})") from None
+    try:
+        aliases = json.loads(metadata.get(_ALIASES_KEY, "{}"))
+        return {alias: tensors[name] for alias, name in aliases.items()} | tensors
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise ValueError(f"{path}: {_ALIASES_KEY} must map names to tensors in the file") from None

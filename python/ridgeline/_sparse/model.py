@@ -1,0 +1,84 @@
+"""From a dense model to a sparse one."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from ridgeline._progress import with_progress
+from ridgeline._sparse import selection
+from ridgeline._sparse.calibration import Replay, Stage, as_batches
+from ridgeline._sparse.layer import SparseLinear, dense_matrix, pack
+from ridgeline._sparse.ops import EIGHT_BIT, FLOATS, check_weight_dtype
+from ridgeline._sparse.pruning import METHODS
+from ridgeline._torch import check_model, excluded_modules
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def sparsify(
+    model: Model,
+    method: str = "magnitude",
+    calibration: Any = None,
+    *,
+    dtype: torch.dtype | None = None,
+    exclude: Iterable[str] = (),
+) -> Model:
+    """Prunes the model's linear layers to 2:4 and swaps them for SparseLinear, in place.
+
+    `method` is "magnitude", "wanda" or "sparsegpt". The last two need `calibration`: batches, each
+    a tensor, a tuple of arguments or a dict of keyword arguments. An 8-bit `dtype` quantises the
+    pruned layers, and a wider one casts the whole model. Tied weights, the output head and the
+    modules named in `exclude` stay dense. What was skipped is reported on standard error.
+    """
+    check_model("sparsify", model)
+    if not isinstance(method, str) or method not in METHODS:
+        raise ValueError(f"sparsify: method must be one of {list(METHODS)}, got {method!r}")
+    if method != "magnitude" and calibration is None:
+        raise ValueError(f"sparsify: the method {method!r} needs calibration")
+    if dtype is not None:
+        check_weight_dtype("sparsify", "dtype", dtype)
+    names, skipped = selection.select(model, excluded_modules("sparsify", model, exclude))
+    for name in names:
+        matrix = dense_matrix(model.get_submodule(name))
+        if matrix.is_meta or not matrix.isfinite().all():
+            fault = "is on the meta device" if matrix.is_meta else "has Inf or NaN"
+            raise ValueError(f"sparsify: the weight of {name!r} {fault}")
+
+    replay, stages = None, [Stage(name, [name]) for name in names]
+    if method != "magnitude" and names:
+        replay = Replay(model, as_batches(calibration, next(model.parameters()).device))
+        stages = replay.survey(names)
+    pruned = {name for stage in stages for name in stage.layers}
+    skipped |= {name: "calibration never calls it" for name in names if name not in pruned}
+
+    result: Any = model
+    for stage in with_progress(stages, lambda stage: f"pruning {stage.name}"):
+        result = _prune_stage(result, stage, method, replay, dtype)
+    if dtype in FLOATS:
+        result.to(dtype)
+    _report(len(pruned), skipped)
+    return result
+
+
+def _prune_stage(
+    model: nn.Module, stage: Stage, method: str, replay: Replay | None, dtype: torch.dtype | None
+) -> nn.Module:
+    layers = {name: model.get_submodule(name) for name in stage.layers}
+    pruners = {name: METHODS[method](dense_matrix(layer)) for name, layer in layers.items()}
+    if replay is not None:
+        replay.show(stage, {name: pruner.watch for name, pruner in pruners.items()})
+    for name, layer in layers.items():
+        matrix = pruners.pop(name).pruned()
+        weight, scale = pack(matrix, dtype if dtype in EIGHT_BIT else matrix.dtype)
+        model = selection.replace(model, layer, SparseLinear._of(weight, scale, layer.bias))
+    return model
+
+
+def _report(pruned: int, skipped: dict[str, str]) -> None:
+    print(f"Pruned {pruned} of {pruned + len(skipped)} linear layers to 2:4.", file=sys.stderr)
+    for reason in dict.fromkeys(skipped.values()):
+        names = ", ".join(name or "the model" for name, why in skipped.items() if why == reason)
+        print(f"Skipped ({reason}): {names}", file=sys.stderr)

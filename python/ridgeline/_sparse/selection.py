@@ -1,0 +1,70 @@
+"""Which of a model's layers can become sparse, and the swap."""
+
+import collections
+from typing import Any
+
+from torch import Tensor, nn
+
+from ridgeline._sparse.layer import SparseLinear, dense_matrix, dense_types
+from ridgeline._sparse.ops import FLOATS
+
+_HEAD_NAMES = {"classifier", "fc", "head", "heads", "lm_head", "output", "qa_outputs", "score"}
+
+
+def why_irreplaceable(layer: nn.Module) -> str | None:
+    """What would be lost or go wrong if a SparseLinear took this dense layer's place."""
+    if type(layer) not in dense_types():
+        return f"a {type(layer).__name__}, not a plain Linear or Conv1D"
+    hooks = (value for key, value in vars(layer).items() if key.endswith("_hooks"))
+    if any(hooks) or "forward" in vars(layer):
+        return "has hooks"
+    weight: Any = layer.weight
+    if type(weight) is not nn.Parameter:
+        return "its weight is not a plain parameter"
+    if weight.dtype not in FLOATS:
+        return f"its weight is {weight.dtype}"
+    if dense_matrix(layer).shape[1] % 4:
+        return "its input features are no multiple of 4"
+    return None
+
+
+def select(model: nn.Module, excluded: set[nn.Module]) -> tuple[list[str], dict[str, str]]:
+    """The names of the layers to prune, and of the other linear layers with the reason."""
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, dense_types())}
+    owners: collections.Counter[Tensor] = collections.Counter(
+        parameter for module in model.modules() for parameter in module.parameters(recurse=False)
+    )
+    heads = _heads(model, layers)
+
+    def why_not(layer: Any) -> str | None:
+        if layer in excluded:
+            return "excluded"
+        if isinstance(layer, SparseLinear):
+            return "sparse already"
+        if layer in heads:
+            return "the output head"
+        return why_irreplaceable(layer) or ("its weight is tied" * (owners[layer.weight] > 1))
+
+    reasons = {name: why_not(layer) for name, layer in layers.items()}
+    skipped = {name: reason for name, reason in reasons.items() if reason}
+    return [name for name in layers if name not in skipped], skipped
+
+
+def _heads(model: nn.Module, layers: dict[str, nn.Module]) -> set[nn.Module]:
+    """Those that transformers names, and a last layer under one of the usual names."""
+    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
+    heads = {getter() for getter in getters if callable(getter)}
+    last = next(reversed(layers), "")
+    if last.partition(".")[0] in _HEAD_NAMES:
+        heads.add(layers[last])
+    return heads
+
+
+def replace(model: nn.Module, old: nn.Module, new: nn.Module) -> nn.Module:
+    """Under every name that `old` has. Returns the model, which is `new` if it was `old`."""
+    new.training = old.training
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child is old:
+                parent._modules[name] = new
+    return new if model is old else model

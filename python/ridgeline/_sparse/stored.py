@@ -1,0 +1,54 @@
+"""A weight in the public `sparse-24-bitmask` layout, as `state_dict`s and checkpoints hold it."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ridgeline._sparse.ops import EIGHT_BIT, check_weight_dtype
+from ridgeline._sparse.weight import SparseWeight, from_bitmask, to_bitmask
+
+KEYS = ("compressed", "bitmask", "shape")
+
+
+def write(weight: SparseWeight) -> dict[str, Tensor]:
+    shape = torch.tensor(weight.shape, device="cpu").reshape(2, 1)
+    return dict(zip(KEYS, (*to_bitmask(weight), shape), strict=True))
+
+
+def read(
+    state: Mapping[str, Tensor], prefix: str, shape: tuple[int, int]
+) -> tuple[SparseWeight, Tensor | None]:
+    """The weight of a layer of this shape, and its scales if it has eight bits.
+
+    Each size is compared with the layer's before any memory is taken.
+    """
+    rows, columns = shape
+    wanted = zip(KEYS, ((rows, columns // 2), (rows, (columns + 7) // 8), (2, 1)), strict=True)
+    values, bitmask, stated = (_tensor(state, prefix + key, sizes) for key, sizes in wanted)
+    if not stated.is_meta and tuple(stated.flatten().tolist()) != shape:
+        raise ValueError(f"{prefix}shape must hold {shape}, got {tuple(stated.flatten().tolist())}")
+    check_weight_dtype(f"{prefix}compressed", "the dtype", values.dtype)
+    if bitmask.is_meta != values.is_meta:
+        raise ValueError(f"{prefix}bitmask must be on {values.device}, got {bitmask.device}")
+    try:
+        weight = from_bitmask(values, bitmask.to(values.device))
+    except ValueError as error:
+        raise ValueError(prefix + str(error).partition(": ")[2]) from None
+    if weight.dtype not in EIGHT_BIT:
+        return weight, None
+
+    key = f"{prefix}weight_scale"
+    scale = _tensor(state, key, (rows, 1), (rows,), (1, 1), (1,), ())
+    if not scale.is_floating_point() or not (scale.is_meta or scale.float().isfinite().all()):
+        raise ValueError(f"{key} must hold finite floating-point numbers")
+    return weight, scale.detach().float().reshape(-1, 1).expand(rows, 1).clone()
+
+
+def _tensor(state: Mapping[str, Tensor], key: str, *shapes: tuple[int, ...]) -> Tensor:
+    tensor = state.get(key)
+    if not isinstance(tensor, Tensor):
+        raise ValueError(f"the tensor {key} is missing")
+    if tensor.shape not in shapes:
+        raise ValueError(f"{key} must have the shape {shapes[0]}, got {tuple(tensor.shape)}")
+    return tensor

@@ -1,0 +1,121 @@
+"""A packed 2:4 matrix, and the ways in and out of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ridgeline._sparse.ops import DTYPES, Form, check_weight_dtype, form_of
+from ridgeline._torch import call_clearly, ops
+
+
+class SparseWeight:
+    """A 2:4 matrix in the kernels' packing, which is private. `compress` makes one."""
+
+    __module__ = "ridgeline.sparse"  # the name that pickles keep
+
+    def __init__(self, _packed: Tensor, _form: Form) -> None:
+        self._packed, self._form = _packed, _form
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._form[2:])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self._form[1]]
+
+    @property
+    def device(self) -> torch.device:
+        return self._packed.device
+
+    @property
+    def nbytes(self) -> int:
+        return self._packed.numel()
+
+    def to(self, device: torch.device | str | int) -> "SparseWeight":
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(f"SparseWeight.to takes a device, got {device!r}")
+        return SparseWeight(self._packed.to(device), self._form)
+
+    def clone(self) -> "SparseWeight":
+        return SparseWeight(self._packed.clone(), self._form)
+
+    def to_dense(self) -> Tensor:
+        return call_clearly(ops.sparse_to_dense, self._packed, self._form)
+
+    def __repr__(self) -> str:
+        return f"SparseWeight(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SparseWeight":
+        return self.clone()
+
+    def __getstate__(self) -> dict[str, Any]:
+        values, bitmask = to_bitmask(self)
+        # Plain pickle cannot load float8 tensors.
+        return {"compressed": values.view(torch.uint8), "bitmask": bitmask, "dtype": values.dtype}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        values = state["compressed"].view(state["dtype"])
+        vars(self).update(vars(from_bitmask(values, state["bitmask"])))
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Tensor:
+        """Some models pass a layer's weight to `F.linear` themselves."""
+        from ridgeline._sparse.product import linear
+
+        if function is not torch.nn.functional.linear:
+            raise TypeError(
+                f"{getattr(function, '__name__', function)} does not take a SparseWeight. Use its"
+                " to_dense(), or name its layer in sparsify's exclude"
+            )
+        named = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
+        return linear(named["input"], named["weight"], named.get("bias"))
+
+
+torch.serialization.add_safe_globals([SparseWeight])
+
+
+def _matrix(function: str, weight: Tensor) -> Tensor:
+    if not isinstance(weight, Tensor):
+        raise TypeError(f"{function}: weight must be a tensor, got {type(weight).__name__}")
+    if weight.dim() != 2:
+        raise ValueError(
+            f"{function}: weight must be a matrix, got the shape {tuple(weight.shape)}"
+        )
+    check_weight_dtype(function, "weight", weight.dtype)
+    return weight.detach()
+
+
+def prune(weight: Tensor) -> Tensor:
+    """Keeps the two largest magnitudes of each four in a row. Ties keep the first.
+
+    The result is a new tensor, with no gradient. NaN is refused.
+    """
+    return call_clearly(ops.sparse_prune, _matrix("sparse_prune", weight))
+
+
+def compress(weight: Tensor) -> SparseWeight:
+    """Packs a matrix that has at most two non-zeros in each four of a row, and refuses others."""
+    packed = call_clearly(ops.sparse_compress, _matrix("sparse_compress", weight))
+    return SparseWeight(packed, form_of(weight.dtype, *weight.shape))
+
+
+def to_bitmask(weight: SparseWeight) -> tuple[Tensor, Tensor]:
+    """The kept values and the bitmask of the `sparse-24-bitmask` layout."""
+    return call_clearly(ops.sparse_to_bitmask, weight._packed, weight._form)
+
+
+def from_bitmask(values: Tensor, bitmask: Tensor) -> SparseWeight:
+    packed = call_clearly(ops.sparse_from_bitmask, values, bitmask)
+    return SparseWeight(packed, form_of(values.dtype, values.shape[0], 2 * values.shape[1]))
+
+
+def cast(weight: SparseWeight, dtype: torch.dtype) -> SparseWeight:
+    if dtype == weight.dtype:
+        return weight
+    values, bitmask = to_bitmask(weight)
+    return from_bitmask(values.to(dtype), bitmask)

@@ -1,0 +1,89 @@
+"""`ridgeline sparsify` on the pretrained GPT-2."""
+
+import re
+import subprocess
+import sys
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import transformers
+
+from ridgeline import sparse
+from ridgeline._cli import main
+from ridgeline._cli.sparsify import _windows
+from sparse_oracle import masked_dense
+
+GPT2 = "openai-community/gpt2"
+PROMPT = "The built-in function"
+GENERATE = f"""
+import sys, torch, transformers, ridgeline
+with torch.device("meta"):
+    config = transformers.AutoConfig.from_pretrained(sys.argv[1])
+    model = transformers.AutoModelForCausalLM.from_config(config)
+ridgeline.sparse.load(model, sys.argv[1]).eval()
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+tokens = model.generate(**tokenizer({PROMPT!r}, return_tensors="pt"), max_new_tokens=8)
+torch.save((tokenizer.decode(tokens[0]), tokens, model(tokens).logits), sys.argv[2])
+"""
+
+
+@pytest.fixture
+def text(tmp_path):
+    path = tmp_path / "text.txt"
+    path.write_text(" ".join(topics["execmodel"].split()[:1200]), encoding="utf-8")
+    return path
+
+
+@pytest.mark.parametrize("method", ["magnitude", "wanda", "sparsegpt"])
+def test_gpt2_is_pruned_saved_and_generates_in_a_new_process(method, text, tmp_path, capsys):
+    out = tmp_path / "new" / "gpt2"
+    assert main(["sparsify", GPT2, str(out), "--method", method, "--calibration", str(text)]) == 0
+    printed = capsys.readouterr()
+    assert "Pruned 48 of 49" in printed.err
+    before, after = map(float, re.findall(r"(?:before|after) +([\d.]+)", printed.out))
+    assert 10 < before < 100
+    assert before < after
+
+    subprocess.run([sys.executable, "-c", GENERATE, out, tmp_path / "result.pt"], check=True)
+    generated, tokens, logits = torch.load(tmp_path / "result.pt")
+    assert generated.startswith(PROMPT)
+    assert len(generated) > len(PROMPT)
+    dense, model = (transformers.AutoModelForCausalLM.from_pretrained(GPT2) for _ in range(2))
+    expected = masked_dense(sparse.load(model, out), dense)(tokens).logits
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+
+
+@pytest.mark.parametrize(("count", "samples"), [(80, 128), (5000, 3), (10**6, 128)])
+def test_perplexity_uses_no_token_of_the_calibration(count, samples, text):
+    seen, held_out = _windows(torch.arange(count), 1024, samples, text)
+    assert 0 < len(seen) <= samples
+    assert len(seen.unique()) == seen.numel()
+    assert seen.max() < held_out.min()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"out": "."}, "OUT must be new or an empty folder"),
+        ({"out": "text.txt/inside"}, "OUT cannot be written"),
+        ({"text": "missing.txt"}, "UTF-8 text file: missing.txt"),
+        ({"text": "latin.txt"}, "UTF-8 text file: latin.txt"),
+        ({"text": "short.txt"}, "at least 80 are needed"),
+        ({"model": "./empty"}, "cannot load ./empty"),
+        ({"samples": "0"}, "--samples must be at least 1"),
+    ],
+)
+def test_mistakes_are_refused_before_anything_is_written(
+    change, message, text, monkeypatch, capsys
+):
+    folder = text.parent
+    monkeypatch.chdir(folder)
+    (folder / "latin.txt").write_bytes("café".encode("latin-1"))
+    (folder / "short.txt").write_text("Too short.")
+    (folder / "empty").mkdir()
+    given = {"model": GPT2, "out": "out", "text": "text.txt", "samples": "1"} | change
+    options = ["--calibration", given["text"], "--samples", given["samples"]]
+    assert main(["sparsify", given["model"], given["out"], *options]) == 2
+    assert message in capsys.readouterr().err
+    assert not (folder / "out").exists()
