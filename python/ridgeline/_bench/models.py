@@ -94,8 +94,9 @@ class ModelWorkload:
         names = [OURS, EAGER] + [COMPILED] * (with_compile and self.channels_last)
         found = {name: self._time(name, device) for name in names}
         times = {name: {"step": milliseconds} for name, (milliseconds, _) in found.items()}
-        peaks = {name: peak for name, (_, peak) in found.items()} if device.type == "cuda" else None
-        return Result(self.name, "Training step, ms", times, peak_mb=peaks)
+        peaks = {name: peak for name, (_, peak) in found.items()}
+        extras = {"peak MB": peaks} if device.type == "cuda" else {}
+        return Result(self.name, "Training step, ms", times, extras=extras)
 
 
 WORKLOADS = [

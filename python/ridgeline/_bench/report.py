@@ -15,6 +15,12 @@ from ridgeline._bench.result import COMPILED, EAGER, OURS, Result
 from ridgeline._bench.timing import device_name
 
 
+def _ratios(result: Result) -> dict[str, float]:
+    if result.by_peer:
+        return {f"speed-up over {name}": ratio for name, ratio in result.speedups().items()}
+    return {"speed-up": result.speedup()}
+
+
 def _cells(result: Result) -> dict[str, str]:
     cells = {"workload": result.name}
     if result.stream is not None:
@@ -29,9 +35,9 @@ def _cells(result: Result) -> dict[str, str]:
             f"{(result.times[OURS][phase] - base) / (result.times[EAGER][phase] - base):.2f}"
             for phase, base in result.without.items()
         )
-    cells["speed-up"] = f"{result.speedup():.2f}"
-    if result.peak_mb is not None:
-        cells["peak MB"] = " / ".join(f"{peak:.0f}" for peak in result.peak_mb.values())
+    cells |= {heading: f"{ratio:.2f}" for heading, ratio in _ratios(result).items()}
+    for heading, figures in result.extras.items():
+        cells[heading] = " / ".join(f"{figure:.0f}" for figure in figures.values())
     return cells
 
 
@@ -53,8 +59,12 @@ def print_tables(results: list[Result], device: torch.device) -> None:
             )
         for row in rows:
             table.add_row(*(row.get(heading, "") for heading in headings))
-        mean = statistics.geometric_mean(result.speedup() for result in members)
-        console.print(f"\n{title} (geometric mean speed-up {mean:.2f})", table)
+        ratios = [_ratios(result) for result in members]
+        means = ", ".join(
+            f"{heading} {statistics.geometric_mean(row[heading] for row in ratios):.2f}"
+            for heading in ratios[0]
+        )
+        console.print(f"\n{title} (geometric mean {means})", table)
 
 
 def write_json(results: list[Result], device: torch.device, path: Path) -> None:

@@ -17,15 +17,22 @@ class Result:
     """The time of one elementwise kernel over the same tensor."""
     without: dict[str, float] | None = None
     """By phase, the times with the measured layers taken out."""
-    peak_mb: dict[str, float] | None = None
+    extras: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    """Figures other than times: by heading, then by implementation."""
+    by_peer: bool = False
+    """Whether each peer gets a speed-up of its own."""
     setup: dict[str, object] = dataclasses.field(default_factory=dict)
 
     def headline(self, implementation: str) -> float:
         return list(self.times[implementation].values())[-1]
 
+    def speedups(self) -> dict[str, float]:
+        peers = (name for name in self.times if name != OURS)
+        return {name: self.headline(name) / self.headline(OURS) for name in peers}
+
     def speedup(self) -> float:
         """Over the fastest peer."""
-        return min(self.headline(name) for name in self.times if name != OURS) / self.headline(OURS)
+        return min(self.speedups().values())
 
 
 class Workload(Protocol):

@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from ridgeline._bench import host, models, norms, weight_norms
+from ridgeline._bench import decoding, host, models, norms, sparse, weight_norms
 from ridgeline._bench.result import Workload
 
 _CPU_ELEMENTS = 1 << 23
@@ -17,7 +17,8 @@ _WORKER_BYTES = 6 << 30
 
 def workloads(device: torch.device) -> list[Workload]:
     kernels = [w if device.type == "cuda" else w.shrunk(_CPU_ELEMENTS) for w in norms.WORKLOADS]
-    found: list[Workload] = [*kernels, *host.WORKLOADS, *weight_norms.WORKLOADS, *models.WORKLOADS]
+    found: list[Workload] = [*kernels, *host.WORKLOADS, *weight_norms.WORKLOADS]
+    found += [*sparse.workloads(device), *decoding.WORKLOADS, *models.WORKLOADS]
     for package, model in (("torchvision", "resnet50"), ("transformers", "hifigan")):
         if importlib.util.find_spec(package) is None:
             print(f"Skipping {model}, which needs {package}.", file=sys.stderr)
