@@ -57,6 +57,17 @@ def test_bench(tmp_path, capsys):
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
+def test_sparse_bench(tmp_path):
+    figures = tmp_path / "figures.json"
+    workloads = r"sparse-(int8-(1024x1024|4096x4096)-16|eager|decode-bf16)$"
+    assert main(["bench", workloads, "--json", str(figures)]) == 0
+    results = json.loads(figures.read_text())["results"]
+    assert len(results) == 3
+    assert all(result["speedup"] > 0 for result in results)
+    memory = results[-1]["extras"]["weights and cache, MB"]
+    assert 9 / 16 < memory["ridgeline"] / memory["eager"] < 0.85  # embeddings stay dense
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -87,11 +98,14 @@ ridgeline.functional.instance_norm(x[..., ::2])
     ]
 
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/norms.md", "docs/accelerate.md", "docs/weight-norm.md"]
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_examples_in_the_manual_run(page, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert examples
     (tmp_path / "examples.py").write_text("\n".join(examples))
     python(str(tmp_path / "examples.py"))
