@@ -50,11 +50,51 @@ def test_round_trip(dtype, target, device, tmp_path):
         other = Net() if target == "meta" else Net().to(model.offsets.dtype)
     if target == "sparse":
         sparse.sparsify(other)
-    assert sparse.load(other, str(tmp_path / "model.safetensors")) is other
-    (tmp_path / "model.safetensors").write_bytes(b"")  # the model must not lean on the file
+    assert sparse.load(other, str(tmp_path / "sparse.safetensors")) is other
+    (tmp_path / "sparse.safetensors").write_bytes(b"")  # the model must not lean on the file
     assert other.head.weight is other.embedding.weight
     assert other.body[0].weight.dtype == dtype
     assert same(other.to(device).eval()(), model.eval()())
+
+
+def test_a_dense_file_in_the_folder_is_neither_replaced_nor_read(tmp_path):
+    model, dense = sparse.sparsify(Net()).eval(), tmp_path / "model.safetensors"
+    dense.write_bytes(b"dense")
+    sparse.save(model, tmp_path)
+    assert dense.read_bytes() == b"dense"
+    assert same(sparse.load(Net(), tmp_path).eval()(), model())
+
+
+def test_a_folder_from_another_tool_has_transformers_file_name(saved):
+    expected = sparse.load(Net(), saved).eval()()
+    saved.rename(saved.with_name("model.safetensors"))
+    assert same(sparse.load(Net(), saved.parent).eval()(), expected)
+
+
+def test_a_trailing_slash_makes_a_folder(tmp_path):
+    sparse.save(Net(), f"{tmp_path}/new/")
+    assert os.listdir(tmp_path / "new") == ["sparse.safetensors"]
+
+
+def test_files_pass_between_compiled_and_plain_models(tmp_path):
+    model = sparse.sparsify(Net()).eval()
+    sparse.save(torch.compile(model, backend="eager"), tmp_path)
+    assert same(sparse.load(Net(), tmp_path).eval()(), model())
+    compiled = torch.compile(Net().eval(), backend="eager")
+    compiled()
+    assert sparse.load(compiled, tmp_path) is compiled
+    assert same(compiled(), model())
+
+
+def test_a_tied_model_takes_two_tensors_only_if_they_are_equal(tmp_path):
+    untied = sparse.sparsify(Net()).eval()
+    untied.head.weight = nn.Parameter(untied.embedding.weight.detach().clone())
+    sparse.save(untied, tmp_path)
+    assert same(sparse.load(Net(), tmp_path).eval()(), untied())
+    untied.head.weight.data += 1
+    sparse.save(untied, tmp_path)
+    with pytest.raises(ValueError, match=r"embedding\.weight and head\.weight differ"):
+        sparse.load(Net(), tmp_path)
 
 
 def test_a_model_keeps_its_dtype_device_and_parameters(tmp_path, device):
@@ -119,7 +159,7 @@ def test_saving_keeps_links_and_permissions(saved):
 def test_missing_files_and_values(tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere"):
         sparse.save(Net(), tmp_path / "nowhere" / "net.safetensors")
-    with pytest.raises(FileNotFoundError, match=r"model\.safetensors"):
+    with pytest.raises(FileNotFoundError, match=r"sparse\.safetensors"):
         sparse.load(Net(), tmp_path)
     with pytest.raises(ValueError, match="on the meta device"):
         sparse.save(Net().to("meta"), tmp_path)

@@ -209,3 +209,23 @@ def test_a_cuda_graph_sees_new_inputs_and_weights(dtype):
     x.copy_(y)
     graph.replay()
     assert same(found, other(y))
+
+
+@every_dtype
+def test_a_model_can_pass_the_weight_to_linear_itself(dtype, device):
+    layer, x = layer_and_input(dtype, device)
+
+    def own_call(x):
+        return nn.functional.linear(x, layer.weight, bias=layer.bias)
+
+    assert same(own_call(x), layer(x))
+    assert same(torch.compile(own_call, backend="aot_eager")(x), layer(x))
+
+
+def test_other_uses_of_the_weight_are_errors():
+    layer, x = layer_and_input(torch.float32)
+    with pytest.raises(AttributeError, match="data"):
+        layer.weight.data = torch.zeros(12, 20)
+    for use in (lambda w: w.T, lambda w: w @ x.T, lambda w: x @ w):
+        with pytest.raises((AttributeError, TypeError), match="to_dense"):
+            use(layer.weight)

@@ -227,3 +227,44 @@ def test_pytorchs_encoder_leaves_its_fused_path(method):
     assert len(sparse_names(model)) == 6
     with torch.no_grad():
         torch.testing.assert_close(model(**inputs)[0], masked_dense(model, dense)(**inputs)[0])
+
+
+@pytest.mark.parametrize("name", ["fc", "output"])
+def test_the_head_of_a_wrapped_model_stays_dense(name):
+    inner = nn.ModuleDict({"body": nn.Linear(8, 8), name: nn.Linear(8, 4)})
+    assert sparse_names(sparse.sparsify(nn.ModuleDict({"net": inner}))) == ["net.body"]
+
+
+def test_a_cast_leaves_rotary_frequencies_in_float32():
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=16, num_hidden_layers=1, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    frequencies = model.model.rotary_emb.inv_freq.clone()
+    sparse.sparsify(model, dtype=torch.float16)
+    assert same(model.model.rotary_emb.inv_freq, frequencies)
+    assert model(torch.arange(8)[None]).logits.dtype == torch.float16
+
+
+def test_calibration_spares_a_layer_whose_weight_the_model_reads():
+    config = transformers.MambaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+    dense, tokens = transformers.MambaForCausalLM(config).eval(), torch.arange(8)[None]
+    model = sparse.sparsify(copy.deepcopy(dense), "magnitude", [tokens])
+    assert sparse_names(model)
+    torch.testing.assert_close(model(tokens).logits, masked_dense(model, dense)(tokens).logits)
+
+
+def test_a_second_call_quantises():
+    dense, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(3, 8)
+    model = sparse.sparsify(copy.deepcopy(dense))
+    sparse.sparsify(model, dtype=torch.int8, exclude=["1"])
+    assert [layer.weight.dtype for layer in model] == [torch.int8, torch.float32]
+    assert same(model[0](x), sparse.sparsify(dense, dtype=torch.int8)[0](x))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.int8])
+def test_a_model_pruned_in_inference_mode_can_train(dtype):
+    model = nn.Sequential(nn.Linear(8, 8))
+    with torch.inference_mode():
+        sparse.sparsify(model, dtype=dtype)
+    model(torch.randn(3, 8)).sum().backward()
+    assert same(model[0].bias.grad, torch.full((8,), 3.0))

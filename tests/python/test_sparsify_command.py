@@ -45,6 +45,8 @@ def test_gpt2_is_pruned_saved_and_generates_in_a_new_process(method, text, tmp_p
     assert 10 < before < 100
     assert before < after
 
+    with pytest.raises(OSError, match="no file named"):  # rather than make up weights
+        transformers.AutoModelForCausalLM.from_pretrained(out)
     subprocess.run([sys.executable, "-c", GENERATE, out, tmp_path / "result.pt"], check=True)
     generated, tokens, logits = torch.load(tmp_path / "result.pt")
     assert generated.startswith(PROMPT)
@@ -52,6 +54,35 @@ def test_gpt2_is_pruned_saved_and_generates_in_a_new_process(method, text, tmp_p
     dense, model = (transformers.AutoModelForCausalLM.from_pretrained(GPT2) for _ in range(2))
     expected = masked_dense(sparse.load(model, out), dense)(tokens).logits
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4 * expected.abs().max().item())
+
+
+def small_model(config, folder):
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
+    return str(folder)
+
+
+def test_a_cast_saves_the_model_that_a_user_loads(text, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50257, num_hidden_layers=1, **sizes)
+    model, out = small_model(config, tmp_path / "dense"), tmp_path / "out"
+    options = ["--calibration", str(text), "--samples", "1", "--dtype", "bfloat16"]
+    assert main(["sparsify", model, str(out), *options]) == 0
+    logits = []
+    for device in ("cpu", "meta"):  # which takes the rotary frequencies from the file
+        with torch.device(device):
+            empty = transformers.AutoModelForCausalLM.from_config(config.from_pretrained(out))
+        logits.append(sparse.load(empty, out)(torch.arange(300)[None]).logits)
+    assert logits[0].dtype == torch.bfloat16
+    assert torch.equal(*logits)
+
+
+def test_a_model_with_nothing_to_prune_is_refused(text, tmp_path, capsys):
+    config = transformers.FalconConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
+    model, out = small_model(config, tmp_path / "dense"), tmp_path / "out"
+    assert main(["sparsify", model, str(out), "--calibration", str(text)]) == 2
+    assert "can be pruned: a FalconLinear" in capsys.readouterr().err
+    assert not out.exists()
 
 
 @pytest.mark.parametrize(("count", "samples"), [(80, 128), (5000, 3), (10**6, 128)])

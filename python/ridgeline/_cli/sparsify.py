@@ -13,6 +13,8 @@ import torch  # isort: skip  (after the binding, which explains a missing PyTorc
 from ridgeline._bench.timing import default_device
 from ridgeline._cli import UsageError
 from ridgeline._progress import with_progress
+from ridgeline._sparse import selection
+from ridgeline._sparse.ops import FLOATS
 
 _LONGEST_WINDOW, _SHORTEST_WINDOW = 2048, 16
 _HELD_OUT_SHARE = 5
@@ -26,7 +28,8 @@ def run(
         raise UsageError(f"--samples must be at least 1, got {samples}")
     _check_out(out)
     text = _read_text(calibration)
-    tokenizer, network = _load(model)
+    tokenizer, network = _load(model, dtype)
+    _check_layers(network, model)
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     context = getattr(network.config, "max_position_embeddings", None) or _LONGEST_WINDOW
     seen, held_out = _windows(tokens.to(network.device), context, samples, calibration)
@@ -67,14 +70,17 @@ def _read_text(path: Path) -> str:
         raise UsageError(f"--calibration must name a UTF-8 text file: {path}: {error}") from None
 
 
-def _load(name: str) -> tuple[Any, Any]:
+def _load(name: str, dtype: str | None) -> tuple[Any, Any]:
+    """transformers does a floating cast itself, since it knows what must stay in float32."""
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("this needs transformers: pip install 'ridgeline[sparsify]'")
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     try:
         network, loading = AutoModelForCausalLM.from_pretrained(
-            name, dtype="auto", output_loading_info=True
+            name,
+            dtype=dtype if dtype and getattr(torch, dtype) in FLOATS else "auto",
+            output_loading_info=True,
         )
         tokenizer = AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
@@ -82,6 +88,13 @@ def _load(name: str) -> tuple[Any, Any]:
     if loading["missing_keys"]:  # transformers would go on with random values
         raise UsageError(f"{name} has no dense {min(loading['missing_keys'])}")
     return tokenizer, network.to(default_device()).eval()
+
+
+def _check_layers(network: Any, name: str) -> None:
+    layers, skipped = selection.select(network, set())
+    if not layers:
+        reasons = "; ".join(dict.fromkeys(skipped.values())) or "none is linear"
+        raise UsageError(f"no layer of {name} can be pruned: {reasons}")
 
 
 def _windows(

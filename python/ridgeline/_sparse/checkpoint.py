@@ -22,14 +22,17 @@ _BUFFER = "ridgeline_buffer:"
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes a safetensors file, atomically. In a folder that exists, it is `model.safetensors`."""
+    """Writes a safetensors file, atomically. In a folder, it is `sparse.safetensors`."""
     check_model("save", model)
+    model = _uncompiled(model)
     tensors = model.state_dict() | dict(_unsaved_buffers(model))
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"save: {name} must be a tensor, got {type(tensor).__name__}")
         if tensor.is_meta:
             raise ValueError(f"save: {name} is on the meta device, and has no values")
+    if os.fspath(path).endswith(os.sep):
+        Path(path).mkdir(exist_ok=True)
     files.write(tensors, Path(path))
 
 
@@ -40,6 +43,9 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     on the meta device take the file's dtype, on the CPU. All is checked before anything is changed.
     """
     check_model("load", model)
+    if (inner := _uncompiled(model)) is not model:
+        loaded: Any = load(inner, path)
+        return model if loaded is inner else loaded
     tensors = files.read(Path(path))
     try:
         prefixes = _sparse_prefixes(tensors)
@@ -55,6 +61,12 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     state = {key: tensors[key] for key in targets if not key.startswith(_BUFFER)}
     result.load_state_dict(state, strict=False)
     return result
+
+
+def _uncompiled(model: nn.Module) -> nn.Module:
+    """`torch.compile` wraps a model, and puts a prefix on every key."""
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else inner
 
 
 def _unsaved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -138,6 +150,7 @@ def _match_rest(
         "build the model off the meta device, since the file has no values for",
         (key.removeprefix(_BUFFER) for key in missing),
     )
+    first_keys: dict[int, str] = {}
     for key, target in targets.items():
         found = tensors[key]
         if found.shape != target.shape or found.is_floating_point() != target.is_floating_point():
@@ -145,6 +158,9 @@ def _match_rest(
                 f"{key} is {tuple(found.shape)} {found.dtype}, but the model's is"
                 f" {tuple(target.shape)} {target.dtype}"
             )
+        first = first_keys.setdefault(id(target), key)
+        if tensors[first] is not found and not torch.equal(tensors[first], found):
+            raise ValueError(f"{first} and {key} differ, but the model ties them")
     return targets
 
 

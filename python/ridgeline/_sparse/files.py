@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 FORMAT_VERSION = 1
-FILE_NAME = "model.safetensors"
+# Under transformers' own name, a file could replace the dense one, and `from_pretrained` would open
+# it and make up the sparse layers' weights.
+_OUR_NAME, _THEIR_NAME = "sparse.safetensors", "model.safetensors"
 _VERSION_KEY = "ridgeline_format_version"
 _ALIASES_KEY = "ridgeline_aliases"
 
 
 def write(tensors: dict[str, Tensor], path: Path) -> None:
     """The file is replaced whole, or not at all. A tensor under several names is stored once."""
-    path = (path / FILE_NAME if path.is_dir() else path).resolve()
+    path = (path / _OUR_NAME if path.is_dir() else path).resolve()
     unique, aliases = _without_aliases(tensors)
     metadata = {
         "format": "pt",
@@ -65,11 +67,13 @@ def _without_aliases(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dic
 
 def read(path: Path) -> dict[str, Tensor]:
     """From a file, or a folder with one file or an index of several. Errors name the file."""
-    index = path / f"{FILE_NAME}.index.json"
     if not path.is_dir():
         return _read_file(path)
-    if (path / FILE_NAME).exists() or not index.exists():
-        return _read_file(path / FILE_NAME)
+    index = path / f"{_THEIR_NAME}.index.json"
+    candidates = (path / _OUR_NAME, path / _THEIR_NAME, index)
+    found = next((file for file in candidates if file.exists()), candidates[0])
+    if found != index:
+        return _read_file(found)
     tensors: dict[str, Tensor] = {}
     for name in _shard_names(index):
         shard = _read_file(path / name)

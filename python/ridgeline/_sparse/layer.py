@@ -7,12 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ridgeline._activation import NONE
 from ridgeline._sparse import stored
-from ridgeline._sparse.autograd import multiply
-from ridgeline._sparse.ops import DTYPES, EIGHT_BIT, FLOATS, Options, check_weight_dtype
+from ridgeline._sparse.ops import EIGHT_BIT, FLOATS, check_weight_dtype
 from ridgeline._sparse.plain import quantize_rows
-from ridgeline._sparse.product import check_operand, result_code, under_autocast
+from ridgeline._sparse.product import layer_linear
 from ridgeline._sparse.weight import SparseWeight, cast, compress, from_bitmask, to_bitmask
 
 
@@ -25,6 +23,14 @@ def dense_types() -> tuple[type[nn.Module], ...]:
 def dense_matrix(layer: Any) -> Tensor:
     """A row per output feature. Conv1D stores the transpose."""
     return layer.weight.detach() if isinstance(layer, nn.Linear) else layer.weight.detach().T
+
+
+def _usable_in_training(tensor: Tensor) -> Tensor:
+    """A model may be pruned or loaded in inference mode, whose tensors autograd refuses."""
+    if not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False):
+        return tensor.clone()
 
 
 class SparseLinear(nn.Linear):
@@ -93,22 +99,20 @@ class SparseLinear(nn.Linear):
         nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
         self.out_features, self.in_features = weight.shape
         self.register_parameter("bias", bias)
-        self.register_buffer("_packed", weight._packed, persistent=False)
-        self.register_buffer("weight_scale", scale)
+        self.register_buffer("_packed", _usable_in_training(weight._packed), persistent=False)
+        self.register_buffer("weight_scale", None if scale is None else _usable_in_training(scale))
         self._form = weight._form
 
     @property
     def weight(self) -> SparseWeight:  # type: ignore[override]
-        return SparseWeight(self._buffers["_packed"], self._form)  # type: ignore[arg-type]
+        buffers: Any = self._buffers
+        return SparseWeight(buffers["_packed"], self._form, buffers["weight_scale"])
 
     def forward(self, input: Tensor) -> Tensor:
-        check_operand("sparse_linear", "input", input, Tensor)
-        form, buffers = self._form, self._buffers
-        dtype = DTYPES[form[1]]
-        input, result = under_autocast(input, dtype)
-        code = result_code("sparse_linear", result, "input's dtype")
-        operands: Any = (input, buffers["_packed"], self.bias, buffers["weight_scale"], None)
-        return multiply(operands, Options(form, 1.0, NONE, dtype.itemsize == 1, code, 0))
+        buffers: Any = self._buffers
+        return layer_linear(
+            input, buffers["_packed"], self._form, self.bias, buffers["weight_scale"]
+        )
 
     def reset_parameters(self) -> None:
         """Zeros, as in a new layer."""

@@ -30,7 +30,7 @@ def sparsify(
 
     `method` is "magnitude", "wanda" or "sparsegpt". The last two need `calibration`: batches, each
     a tensor, a tuple of arguments or a dict of keyword arguments. An 8-bit `dtype` quantises the
-    pruned layers, and a wider one casts the whole model. Tied weights, the output head and the
+    sparse layers, and a wider one casts the whole model. Tied weights, the output head and the
     modules named in `exclude` stay dense. What was skipped is reported on standard error.
     """
     check_model("sparsify", model)
@@ -40,7 +40,8 @@ def sparsify(
         raise ValueError(f"sparsify: the method {method!r} needs calibration")
     if dtype is not None:
         check_weight_dtype("sparsify", "dtype", dtype)
-    names, skipped = selection.select(model, excluded_modules("sparsify", model, exclude))
+    excluded = excluded_modules("sparsify", model, exclude)
+    names, skipped = selection.select(model, excluded)
     for name in names:
         matrix = dense_matrix(model.get_submodule(name))
         if matrix.is_meta or not matrix.isfinite().all():
@@ -48,7 +49,8 @@ def sparsify(
             raise ValueError(f"sparsify: the weight of {name!r} {fault}")
 
     replay, stages = None, [Stage(name, [name]) for name in names]
-    if method != "magnitude" and names:
+    # Magnitude too gains from a survey: a layer that is never called has its weight read instead.
+    if calibration is not None and names:
         replay = Replay(model, as_batches(calibration, next(model.parameters()).device))
         stages = replay.survey(names)
     pruned = {name for stage in stages for name in stage.layers}
@@ -58,7 +60,9 @@ def sparsify(
     for stage in with_progress(stages, lambda stage: f"pruning {stage.name}"):
         result = _prune_stage(result, stage, method, replay, dtype)
     if dtype in FLOATS:
-        result.to(dtype)
+        _cast(result, dtype)
+    elif dtype is not None:
+        _quantize_earlier_layers(result, dtype, excluded)
     _report(len(pruned), skipped)
     return result
 
@@ -68,13 +72,39 @@ def _prune_stage(
 ) -> nn.Module:
     layers = {name: model.get_submodule(name) for name in stage.layers}
     pruners = {name: METHODS[method](dense_matrix(layer)) for name, layer in layers.items()}
-    if replay is not None:
+    if replay is not None and method != "magnitude":
         replay.show(stage, {name: pruner.watch for name, pruner in pruners.items()})
     for name, layer in layers.items():
         matrix = pruners.pop(name).pruned()
         weight, scale = pack(matrix, dtype if dtype in EIGHT_BIT else matrix.dtype)
         model = selection.replace(model, layer, SparseLinear._of(weight, scale, layer.bias))
     return model
+
+
+def _cast(model: nn.Module, dtype: torch.dtype) -> None:
+    """A table wider than all the parameters, such as rotary frequencies, is so on purpose."""
+    widest = max((parameter.element_size() for parameter in model.parameters()), default=8)
+    tables = [
+        (module, name, buffer)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if buffer.is_floating_point() and buffer.element_size() > widest
+    ]
+    model.to(dtype)
+    for module, name, buffer in tables:
+        module._buffers[name] = buffer
+
+
+def _quantize_earlier_layers(
+    model: nn.Module, dtype: torch.dtype, excluded: set[nn.Module]
+) -> None:
+    for layer in model.modules():
+        if (
+            isinstance(layer, SparseLinear)
+            and layer.weight.dtype in FLOATS
+            and layer not in excluded
+        ):
+            layer._hold(*pack(layer.weight.to_dense(), dtype))
 
 
 def _report(pruned: int, skipped: dict[str, str]) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ridgeline._activation import NONE, activation_code
 from ridgeline._sparse.autograd import multiply
-from ridgeline._sparse.ops import CODES, FLOATS, LEAKY_SLOPE, Options
+from ridgeline._sparse.ops import CODES, DTYPES, FLOATS, LEAKY_SLOPE, Form, Options
 from ridgeline._sparse.weight import SparseWeight
 from ridgeline._torch import call_clearly, needs_grad, needs_plain_ops, ops
 
@@ -74,6 +74,17 @@ def linear(
     fused = activation_code(activation, LEAKY_SLOPE)
     options = Options(weight._form, first * second, fused, False, code, 0)
     return multiply((x, weight._packed, bias, per_row, per_token), options)
+
+
+def layer_linear(
+    input: Tensor, packed: Tensor, form: Form, bias: Tensor | None, scale: Tensor | None
+) -> Tensor:
+    """What a layer computes. One with a scale is quantised, and quantises its input."""
+    check_operand("sparse_linear", "input", input, Tensor)
+    input, result = under_autocast(input, DTYPES[form[1]])
+    code = result_code("sparse_linear", result, "input's dtype")
+    options = Options(form, 1.0, NONE, scale is not None, code, 0)
+    return multiply((input, packed, bias, scale, None), options)
 
 
 def _product_arguments(

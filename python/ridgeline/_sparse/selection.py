@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ridgeline._sparse.layer import SparseLinear, dense_matrix, dense_types
 from ridgeline._sparse.ops import FLOATS
 
-_HEAD_NAMES = {"classifier", "fc", "head", "heads", "lm_head", "output", "qa_outputs", "score"}
+_HEAD_NAMES = {"classifier", "fc", "head", "heads", "lm_head", "qa_outputs", "score"}
 
 
 def why_irreplaceable(layer: nn.Module) -> str | None:
@@ -55,7 +55,9 @@ def _heads(model: nn.Module, layers: dict[str, nn.Module]) -> set[nn.Module]:
     getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
     heads = {getter() for getter in getters if callable(getter)}
     last = next(reversed(layers), "")
-    if last.partition(".")[0] in _HEAD_NAMES:
+    parts = last.split(".")
+    # Inside a name, "output" is also the end of a block.
+    if _HEAD_NAMES.intersection(parts) or "output" in (parts[0], parts[-1]):
         heads.add(layers[last])
     return heads
 

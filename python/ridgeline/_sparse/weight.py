@@ -1,7 +1,7 @@
 """A packed 2:4 matrix, and the ways in and out of it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -9,14 +9,18 @@ from torch import Tensor
 from ridgeline._sparse.ops import DTYPES, Form, check_weight_dtype, form_of
 from ridgeline._torch import call_clearly, ops
 
+_ADVICE = "Use its to_dense(), or name its layer in sparsify's exclude"
+
 
 class SparseWeight:
     """A 2:4 matrix in the kernels' packing, which is private. `compress` makes one."""
 
     __module__ = "ridgeline.sparse"  # the name that pickles keep
+    __slots__ = ("__weakref__", "_form", "_packed", "_scale")  # so `weight.data = ...` is an error
 
-    def __init__(self, _packed: Tensor, _form: Form) -> None:
-        self._packed, self._form = _packed, _form
+    def __init__(self, _packed: Tensor, _form: Form, _scale: Tensor | None = None) -> None:
+        # Only a quantised layer's weight has a scale, and only `F.linear` uses it.
+        self._packed, self._form, self._scale = _packed, _form, _scale
 
     @property
     def shape(self) -> torch.Size:
@@ -58,22 +62,32 @@ class SparseWeight:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         values = state["compressed"].view(state["dtype"])
-        vars(self).update(vars(from_bitmask(values, state["bitmask"])))
+        weight = from_bitmask(values, state["bitmask"])
+        self._packed, self._form, self._scale = weight._packed, weight._form, None
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a SparseWeight has no {name}. {_ADVICE}")
+
+    def __matmul__(self, other: object) -> NoReturn:
+        raise TypeError(f"@ does not take a SparseWeight. {_ADVICE}")
+
+    __rmatmul__ = __matmul__
 
     @classmethod
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Tensor:
         """Some models pass a layer's weight to `F.linear` themselves."""
-        from ridgeline._sparse.product import linear
+        from ridgeline._sparse.product import layer_linear
 
         if function is not torch.nn.functional.linear:
-            raise TypeError(
-                f"{getattr(function, '__name__', function)} does not take a SparseWeight. Use its"
-                " to_dense(), or name its layer in sparsify's exclude"
-            )
+            name = getattr(function, "__name__", function)
+            raise TypeError(f"{name} does not take a SparseWeight. {_ADVICE}")
         named = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
-        return linear(named["input"], named["weight"], named.get("bias"))
+        weight = named["weight"]
+        return layer_linear(
+            named["input"], weight._packed, weight._form, named.get("bias"), weight._scale
+        )
 
 
 torch.serialization.add_safe_globals([SparseWeight])
