@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from ridgeline._library import library_path
 
@@ -18,6 +18,8 @@ if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
 torch.ops.load_library(str(library_path("torch")))
 
 _BAD_ARGUMENT = re.compile(r"(\w+_)?norm(_backward)?: |sparse_\w+: |RIDGELINE_PLAN ")
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 ops = torch.ops.ridgeline
 library = torch.library.Library("ridgeline", "FRAGMENT")

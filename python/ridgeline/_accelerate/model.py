@@ -1,7 +1,6 @@
 """Walks a model, and decides which modules to change."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -11,11 +10,9 @@ from ridgeline._accelerate.install import install, uninstall
 from ridgeline._accelerate.swap import is_norm, swap, unswap
 from ridgeline._accelerate.weights import dismiss, enrol
 from ridgeline._norm.layer import FusedNorm
-from ridgeline._torch import check_model, excluded_modules
+from ridgeline._torch import Model, check_model, excluded_modules
 from ridgeline._weight_norm import forms
 from ridgeline._weight_norm.layers import BUILT
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate(

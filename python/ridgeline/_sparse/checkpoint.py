@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +13,7 @@ from ridgeline._sparse import files, selection, stored
 from ridgeline._sparse.layer import SparseLinear, dense_matrix
 from ridgeline._sparse.ops import FLOATS
 from ridgeline._sparse.weight import SparseWeight, cast
-from ridgeline._torch import check_model
-
-Model = TypeVar("Model", bound=nn.Module)
+from ridgeline._torch import Model, check_model
 
 # Buffers that `state_dict` leaves out go in under this prefix: a meta model has no other source.
 _BUFFER = "ridgeline_buffer:"
@@ -55,9 +53,10 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         raise ValueError(f"{path}: {error}") from None
 
     _materialise(model, {target: tensors[key] for key, target in targets.items() if target.is_meta})
-    result: Any = model
+    swapper = selection.Swapper(model)
     for layer in layers:
-        result = layer.put_in(result)
+        layer.put_in(swapper)
+    result: Model = swapper.model
     state = {key: tensors[key] for key in targets if not key.startswith(_BUFFER)}
     result.load_state_dict(state, strict=False)
     return result
@@ -90,12 +89,11 @@ class _Layer:
     weight: SparseWeight
     scale: Tensor | None
 
-    def put_in(self, model: nn.Module) -> nn.Module:
+    def put_in(self, swapper: selection.Swapper) -> None:
         if isinstance(self.old, SparseLinear):
             self.old._hold(self.weight, self.scale)
-            return model
-        new = SparseLinear._of(self.weight, self.scale, self.old.bias)
-        return selection.replace(model, self.old, new)
+        else:
+            swapper.swap(self.old, SparseLinear._of(self.weight, self.scale, self.old.bias))
 
 
 def _read_layer(model: nn.Module, tensors: dict[str, Tensor], prefix: str) -> _Layer:
@@ -143,14 +141,14 @@ def _match_rest(
     _refuse("the model has no", unexpected)
 
     targets = {key: tensor for key, tensor in wanted.items() if key in tensors}
-    filled = {id(tensor) for tensor in targets.values()}  # tied tensors may be there once
-    missing = [key for key, tensor in wanted.items() if id(tensor) not in filled]
+    # Tied tensors may be there once, or under each name.
+    first_keys = {id(tensor): key for key, tensor in reversed(targets.items())}
+    missing = [key for key, tensor in wanted.items() if id(tensor) not in first_keys]
     _refuse("the file has no", (key for key in missing if not key.startswith(_BUFFER)))
     _refuse(
         "build the model off the meta device, since the file has no values for",
         (key.removeprefix(_BUFFER) for key in missing),
     )
-    first_keys: dict[int, str] = {}
     for key, target in targets.items():
         found = tensors[key]
         if found.shape != target.shape or found.is_floating_point() != target.is_floating_point():
@@ -158,7 +156,7 @@ def _match_rest(
                 f"{key} is {tuple(found.shape)} {found.dtype}, but the model's is"
                 f" {tuple(target.shape)} {target.dtype}"
             )
-        first = first_keys.setdefault(id(target), key)
+        first = first_keys[id(target)]
         if tensors[first] is not found and not torch.equal(tensors[first], found):
             raise ValueError(f"{first} and {key} differ, but the model ties them")
     return targets

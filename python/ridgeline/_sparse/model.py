@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,9 +13,7 @@ from ridgeline._sparse.calibration import Replay, Stage, as_batches
 from ridgeline._sparse.layer import SparseLinear, dense_matrix, pack
 from ridgeline._sparse.ops import EIGHT_BIT, FLOATS, check_weight_dtype
 from ridgeline._sparse.pruning import METHODS
-from ridgeline._torch import check_model, excluded_modules
-
-Model = TypeVar("Model", bound=nn.Module)
+from ridgeline._torch import Model, check_model, excluded_modules
 
 
 def sparsify(
@@ -56,9 +54,10 @@ def sparsify(
     pruned = {name for stage in stages for name in stage.layers}
     skipped |= {name: "calibration never calls it" for name in names if name not in pruned}
 
-    result: Any = model
+    swapper = selection.Swapper(model)
     for stage in with_progress(stages, lambda stage: f"pruning {stage.name}"):
-        result = _prune_stage(result, stage, method, replay, dtype)
+        _prune_stage(swapper, stage, method, replay, dtype)
+    result: Model = swapper.model
     if dtype in FLOATS:
         _cast(result, dtype)
     elif dtype is not None:
@@ -68,17 +67,20 @@ def sparsify(
 
 
 def _prune_stage(
-    model: nn.Module, stage: Stage, method: str, replay: Replay | None, dtype: torch.dtype | None
-) -> nn.Module:
-    layers = {name: model.get_submodule(name) for name in stage.layers}
+    swapper: selection.Swapper,
+    stage: Stage,
+    method: str,
+    replay: Replay | None,
+    dtype: torch.dtype | None,
+) -> None:
+    layers = {name: swapper.model.get_submodule(name) for name in stage.layers}
     pruners = {name: METHODS[method](dense_matrix(layer)) for name, layer in layers.items()}
     if replay is not None and method != "magnitude":
         replay.show(stage, {name: pruner.watch for name, pruner in pruners.items()})
     for name, layer in layers.items():
         matrix = pruners.pop(name).pruned()
         weight, scale = pack(matrix, dtype if dtype in EIGHT_BIT else matrix.dtype)
-        model = selection.replace(model, layer, SparseLinear._of(weight, scale, layer.bias))
-    return model
+        swapper.swap(layer, SparseLinear._of(weight, scale, layer.bias))
 
 
 def _cast(model: nn.Module, dtype: torch.dtype) -> None:

@@ -62,11 +62,21 @@ def _heads(model: nn.Module, layers: dict[str, nn.Module]) -> set[nn.Module]:
     return heads
 
 
-def replace(model: nn.Module, old: nn.Module, new: nn.Module) -> nn.Module:
-    """Under every name that `old` has. Returns the model, which is `new` if it was `old`."""
-    new.training = old.training
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():
-            if child is old:
-                parent._modules[name] = new
-    return new if model is old else model
+class Swapper:
+    """Replaces a model's layers. One walk finds them all, since a model can have thousands."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model: Any = model
+        """The new layer, once a model that is a single layer has been swapped."""
+        self._places: dict[object, list[tuple[nn.Module, str]]] = collections.defaultdict(list)
+        for parent in model.modules():
+            for name, child in parent._modules.items():
+                self._places[child].append((parent, name))
+
+    def swap(self, old: nn.Module, new: nn.Module) -> None:
+        """Under every name that `old` has. It is then forgotten, so its weight can be freed."""
+        new.training = old.training
+        for parent, name in self._places.pop(old, []):
+            parent._modules[name] = new
+        if self.model is old:
+            self.model = new
