@@ -7,6 +7,7 @@
 
 #include "core/portable.h"
 #include "core/text.h"
+#include "cuda/grid.h"
 
 namespace ridgeline::cuda {
 
@@ -32,13 +33,6 @@ class DeviceScope {
  private:
   int device_;
   int previous_ = 0;
-};
-
-struct Grid {
-  int64_t blocks;
-  int threads;
-  int shared_bytes = 0;
-  int cluster_blocks = 1;
 };
 
 /// The launches of one op. With `chained`, each kernel after the first may start before the one

@@ -25,7 +25,6 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 
 TensorMap map_rows(const void* data, int64_t rows, int64_t row_bytes, int64_t pitch, int box_rows,
                    int device) {
-  const DeviceScope scope(device);
   static const auto encoder = find_encoder();
   TensorMap map{};
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(row_bytes), static_cast<cuuint64_t>(rows)};

@@ -13,18 +13,16 @@ template <class T, int kTile>
 void launch_tile(const Product& product, const Plan& plan, int device, void* stream) {
   constexpr Kernel k = kernel_of<T, kTile>();
   if constexpr (k.exists()) {
-    const bool chained = cuda::gpu(device).chains_launches;
+    cuda::Launcher launcher(device, stream, cuda::gpu(device).chains_launches);
     const cuda::Grid grid{plan.clusters * plan.cluster_blocks(), k.threads(), plan.shared_bytes,
                           plan.cluster_blocks()};
     if constexpr (k.engine == Engine::warp) {
-      cuda::Launcher(device, stream, chained)
-          .launch_early<warp_product<T, kTile>>(grid, product, plan);
+      launcher.launch_early<warp_product<T, kTile>>(grid, product, plan);
     } else {
       const Tokens& input = product.input;
       const cuda::TensorMap tokens = cuda::map_rows(input.data, input.count, input.token_bytes(),
                                                     input.pitch, k.tokens / plan.sharers, device);
-      cuda::Launcher(device, stream, chained)
-          .launch_early<warpgroup_product<T, kTile>>(grid, tokens, product, plan);
+      launcher.launch_early<warpgroup_product<T, kTile>>(grid, tokens, product, plan);
     }
   }
 }

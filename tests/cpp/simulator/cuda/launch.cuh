@@ -2,17 +2,11 @@
 
 #include <stdexcept>
 
+#include "cuda/grid.h"
 #include "cuda/ptx.cuh"
 #include "cuda/runtime.h"
 
 namespace ridgeline::cuda {
-
-struct Grid {
-  int64_t blocks;
-  int threads;
-  int shared_bytes = 0;
-  int cluster_blocks = 1;
-};
 
 class Launcher {
  public:
@@ -26,7 +20,7 @@ class Launcher {
   }
 
   template <class... Params, class... Args>
-  void launch(void (*kernel)(Params...), Grid grid, const Args&... args) const {
+  void launch(void (*kernel)(Params...), Grid grid, const Args&... args) {
     if (grid.shared_bytes > gpu(device_).shared_bytes - 1024) {
       throw std::runtime_error("too much shared memory");
     }
@@ -35,7 +29,7 @@ class Launcher {
   }
 
   template <auto kernel, class... Args>
-  void launch_early(Grid grid, const Args&... args) const {
+  void launch_early(Grid grid, const Args&... args) {
     launch(kernel, grid, args...);
   }
 
