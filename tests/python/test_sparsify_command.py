@@ -8,6 +8,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from ridgeline import sparse
 from ridgeline._cli import main
@@ -75,6 +76,16 @@ def test_a_cast_saves_the_model_that_a_user_loads(text, tmp_path):
         logits.append(sparse.load(empty, out)(torch.arange(300)[None]).logits)
     assert logits[0].dtype == torch.bfloat16
     assert torch.equal(*logits)
+
+
+def test_a_cast_spares_what_the_model_keeps_in_float32(text, tmp_path):
+    config = transformers.RwkvConfig(vocab_size=50257, hidden_size=16, num_hidden_layers=2)
+    model, out = small_model(config, tmp_path / "dense"), tmp_path / "out"
+    options = ["--calibration", str(text), "--method", "magnitude", "--dtype", "float16"]
+    assert main(["sparsify", model, str(out), *options]) == 0
+    stored = load_file(out / "sparse.safetensors")
+    assert stored["rwkv.blocks.0.attention.time_decay"].dtype == torch.float32
+    assert stored["rwkv.blocks.0.attention.key.compressed"].dtype == torch.float16
 
 
 def test_a_model_with_nothing_to_prune_is_refused(text, tmp_path, capsys):

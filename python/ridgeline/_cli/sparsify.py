@@ -28,7 +28,10 @@ def run(
         raise UsageError(f"--samples must be at least 1, got {samples}")
     _check_out(out)
     text = _read_text(calibration)
-    tokenizer, network = _load(model, dtype)
+    wanted: torch.dtype | None = getattr(torch, dtype) if dtype else None
+    # transformers does a floating cast, since it knows what must stay in float32.
+    cast, quantized = (wanted, None) if wanted in FLOATS else (None, wanted)
+    tokenizer, network = _load(model, cast)
     _check_layers(network, model)
     tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     context = getattr(network.config, "max_position_embeddings", None) or _LONGEST_WINDOW
@@ -37,7 +40,7 @@ def run(
     before = _perplexity(network, held_out)
     batches = [{"input_ids": window[None], "use_cache": False} for window in seen]
     try:
-        sparse.sparsify(network, method, batches, dtype=getattr(torch, dtype) if dtype else None)
+        sparse.sparsify(network, method, batches, dtype=quantized)
     except ValueError as error:
         raise UsageError(str(error)) from None
     _save(network, tokenizer, out)
@@ -70,17 +73,14 @@ def _read_text(path: Path) -> str:
         raise UsageError(f"--calibration must name a UTF-8 text file: {path}: {error}") from None
 
 
-def _load(name: str, dtype: str | None) -> tuple[Any, Any]:
-    """transformers does a floating cast itself, since it knows what must stay in float32."""
+def _load(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("this needs transformers: pip install 'ridgeline[sparsify]'")
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     try:
         network, loading = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=dtype if dtype and getattr(torch, dtype) in FLOATS else "auto",
-            output_loading_info=True,
+            name, dtype=dtype or "auto", output_loading_info=True
         )
         tokenizer = AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
