@@ -41,6 +41,17 @@ __device__ __forceinline__ std::byte* aligned_shared_memory() {
   return aligned_shared;
 }
 
+/// That address and the thread's index, for tight loops, where the assembler would read both anew
+/// from slow special registers. It cannot see through a shuffle. The whole warp must call these.
+__device__ __forceinline__ std::byte* held_shared_memory() {
+  const std::uint32_t address = __shfl_sync(~0U, shared_address(aligned_shared_memory()), 0);
+  return static_cast<std::byte*>(__cvta_shared_to_generic(address));
+}
+
+__device__ __forceinline__ unsigned held_thread() {
+  return __shfl_sync(~0U, threadIdx.x, threadIdx.x);
+}
+
 /// In shared memory. Some threads arrive without waiting, and others wait for them all to have done
 /// so. It then starts its next round.
 class Signal {

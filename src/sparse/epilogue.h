@@ -18,7 +18,7 @@ inline constexpr float kLeakySlope = 0.01F;
 template <class S, int kSums>
 class Finisher {
  public:
-  /// `row` and `token` are those of the first sum, and are even.
+  /// `row` and `token` are those of the first sum. One along which stores are paired is even.
   RIDGELINE_INLINE Finisher(const Epilogue& epilogue, S (&sums)[kSums], int64_t row, int64_t token)
       : epilogue_(epilogue),
         sums_(sums),
@@ -84,7 +84,9 @@ class Finisher {
   // float32 has too few digits for these. ReLU is their only activation.
   RIDGELINE_INLINE void finish_integers() {
     const S floor = epilogue_.activation == Activation::relu ? 0 : INT32_MIN;
-    scale<double>([&](double value) { return std::max(narrow<S>(value), floor); });
+    if (epilogue_.changes_sums()) {
+      scale<double>([&](double value) { return std::max(narrow<S>(value), floor); });
+    }
     store([](S sum) { return sum; });
   }
 

@@ -74,13 +74,18 @@ int resident_blocks(const Plan& plan, const Gpu& gpu) {
 }
 
 void lay_out(Plan& plan, const Sizes& sizes, const Gpu& gpu) {
-  const Tile& tile = kTiles[plan.tile];
+  const Kernel tile(plan.tile, sizes.dtype);
   plan.row_jobs = ceil_div(sizes.rows, tile.rows() * plan.sharers);
   plan.token_jobs = ceil_div(sizes.tokens, tile.tokens);
+  // The copy engine is slow at filling in zeros, so a box is no larger than the tokens need.
+  const int tokens = std::min<int64_t>(sizes.tokens, tile.tokens);
+  plan.box_tokens = plan.sharers == 1 ? tokens : round_up(ceil_div(tokens, 2), 8);
   // A cluster that stays loads its next job while it stores the last. Partial sums go only once.
   const bool stays = tile.engine == Engine::warpgroup && plan.splits == 1;
   const int at_once = std::max(gpu.multiprocessors * resident_blocks(plan, gpu) / plan.sharers, 1);
   plan.clusters = stays ? std::min<int64_t>(plan.jobs(), at_once) : plan.jobs();
+  const int64_t last_jobs = plan.jobs() % plan.clusters;
+  if (tile.can_halve() && 2 * last_jobs <= plan.clusters) plan.halved_jobs = last_jobs;
 }
 
 double estimate_clocks(const Plan& plan, const Sizes& sizes, const Gpu& gpu) {

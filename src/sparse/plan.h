@@ -14,8 +14,8 @@ struct Sizes {
 };
 
 inline constexpr int kMaxStages = 12;
-/// Two signals a stage, and one for partial sums.
-inline constexpr int kSignalBytes = (2 * kMaxStages + 1) * 8;
+/// More than they need, since the stages follow and must be aligned.
+inline constexpr int kSignalBytes = 1024;
 
 struct Plan {
   int algorithm = 0;
@@ -26,12 +26,18 @@ struct Plan {
   int stages = 0;
   int shared_bytes = 0;
 
+  /// What each sharer fetches of a tile's tokens.
+  int box_tokens = 0;
+
   /// A job is the tiles that one cluster computes together.
   int64_t row_jobs = 0, token_jobs = 0;
   int64_t clusters = 0;
+  /// The last jobs are cut in two if they would leave half of the clusters idle.
+  int64_t halved_jobs = 0;
 
   RIDGELINE_INLINE int cluster_blocks() const { return splits * sharers; }
   RIDGELINE_INLINE int64_t jobs() const { return row_jobs * token_jobs; }
+  RIDGELINE_INLINE int64_t pieces() const { return jobs() + halved_jobs; }
 };
 
 /// A job's place in the result.

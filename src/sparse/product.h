@@ -55,6 +55,11 @@ struct Epilogue {
   DType dtype = DType::float32;
   int64_t row_stride = 0, token_stride = 0;
   Pairing pairing = Pairing::none;
+
+  RIDGELINE_INLINE bool changes_sums() const {
+    return scale != 1 || row_scale.data != nullptr || bias.data != nullptr ||
+           token_scale != nullptr || activation != Activation::none;
+  }
 };
 
 /// Each token's columns are contiguous. On a GPU each token also starts on a pack boundary.

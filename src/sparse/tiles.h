@@ -64,6 +64,9 @@ struct Kernel : Tile {
     return engine == Engine::warpgroup && dtype == DType::float8_e4m3fn;
   }
 
+  /// Whether it can compute half a tile. That makes up for the large tiles that float8 lacks.
+  constexpr bool can_halve() const { return restarts_sums() && group_bands() == 2; }
+
   /// float32 needs its operands in registers, to split them. Those and float8's second set of sums
   /// leave no room for the largest tiles.
   constexpr bool exists() const {

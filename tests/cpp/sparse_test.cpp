@@ -166,7 +166,7 @@ TEST_P(Sparse, RaggedTiles) {
 
 TEST_P(Sparse, ManyTiles) {
   expect_every_algorithm_exact<BFloat16>({578, 80, 270});
-  expect_every_algorithm_exact<Float8>({130, 144, 140});
+  expect_every_algorithm_exact<Float8>({130, 144, 270});  // and a halved one
 }
 
 // Long enough for every ring of stages to wrap, and an odd number of blocks.

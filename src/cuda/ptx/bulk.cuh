@@ -36,14 +36,13 @@ class CopySignal {
                  : "memory");
   }
 
-  /// Only the parity of `round` counts, and round -1 has ended. A wait of some twenty seconds is a
-  /// fault, which ends the kernel instead of hanging the card.
+  /// Only the parity of `round` counts, and round -1 has ended. A wait of many seconds is a fault,
+  /// which ends the kernel instead of hanging the card.
   template <bool kForCluster = false>
   __device__ __forceinline__ void wait(int round) const {
-    if (has_ended<kForCluster>(round)) return;
-    const auto start = static_cast<unsigned>(clock64() >> 32);
-    while (!has_ended<kForCluster>(round)) {
-      if (static_cast<unsigned>(clock64() >> 32) - start > 8) __trap();
+    for (int tries = 0; !has_ended<kForCluster>(round); ++tries) {
+      // A store to null, since a trap makes the assembler spill in warpgroups that have grown.
+      if (tries == 1 << 26) asm volatile("st.global.u32 [%0], 0;" ::"l"(std::uint64_t{0}));
     }
   }
 
@@ -93,14 +92,23 @@ __device__ __forceinline__ bool elect_one() {
   return elected != 0;
 }
 
-/// Addresses and length are multiples of 16.
-__device__ __forceinline__ void copy_bulk(void* shared, const void* global, int bytes,
+/// Addresses and length are multiples of 16. What is read only `once` leaves the cache first.
+__device__ __forceinline__ void copy_bulk(void* shared, const void* global, int bytes, bool once,
                                           CopySignal& done) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(&done))
-      : "memory");
+  if (once) {
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], policy; }" ::"r"(shared_address(shared)),
+        "l"(global), "r"(bytes), "r"(shared_address(&done))
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1], %2, [%3];" ::"r"(shared_address(shared)),
+        "l"(global), "r"(bytes), "r"(shared_address(&done))
+        : "memory");
+  }
 }
 
 __device__ __forceinline__ void prefetch_map(const TensorMap& map) {

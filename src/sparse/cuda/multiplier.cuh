@@ -13,20 +13,23 @@ template <class T, int kTile>
 class Multiplier : Schedule {
  public:
   __device__ __forceinline__ Multiplier(const Schedule& schedule, int group)
-      : Schedule(schedule), first_own_band_(group * kBands) {}
+      : Schedule(schedule), group_(group) {}
 
   __device__ __forceinline__ void run() {
     constexpr Kernel k = kernel_of<T, kTile>();
     cuda::wait_for_previous_kernel();
-    for (unsigned index = first_job(); index < plan_.jobs(); index += plan_.clusters) {
-      if constexpr (k.can_split()) prefetch_terms(product_.epilogue, corner(index));
+    for (unsigned index = first_piece(); index < plan_.pieces(); index += plan_.clusters) {
+      const Piece piece = piece_at(index);
+      if constexpr (k.can_halve()) bands_ = piece.halved ? 1 : kBands;
+      const int64_t band = piece.band + group_ * bands_;
+      if constexpr (k.can_split()) prefetch_terms(product_.epilogue, corner_of_thread(band, 0));
       sums_.clear();
       for (int left = end_ - first_; left > 0; left -= k.depth) drain(left);
       if constexpr (k.can_split()) {
         if (split_ > 0) return send_sums();
         if (plan_.splits > 1) add_received_sums();
       }
-      sums_.store(product_.epilogue, corner(index));
+      sums_.store(product_.epilogue, corner_of_thread(band, piece.token), bands_);
     }
   }
 
@@ -38,12 +41,6 @@ class Multiplier : Schedule {
   struct alignas(kPackBytes) Patch {
     Sum<T> at[kPatchSums];
   };
-
-  __device__ __forceinline__ Corner corner(unsigned index) const {
-    constexpr Kernel k = kernel_of<T, kTile>();
-    const Job job = job_at(plan_, index);
-    return corner_of_thread(first_band(job) + first_own_band_, job.token * k.tokens);
-  }
 
   /// Multiplies the next stage, which holds `left` levels if that is less than all, and frees it.
   __device__ __forceinline__ void drain(int left) {
@@ -58,7 +55,7 @@ class Multiplier : Schedule {
 #pragma unroll 1
       for (int level = 0; level < left; ++level) multiply<1>(level);
     }
-    const int lane = threadIdx.x % cuda::kWarp;
+    const int lane = thread_ % cuda::kWarp;
     if (lane < plan_.sharers) emptied().arrive_in(split_ + lane);
     next_stage();
   }
@@ -67,7 +64,7 @@ class Multiplier : Schedule {
   __device__ __forceinline__ void multiply(int first_level) {
     constexpr Kernel k = kernel_of<T, kTile>();
     constexpr int kSteps = kLevels * kBlockSteps;
-    const std::byte* blocks = stage() + k.block_at(first_own_band_, first_level);
+    const std::byte* blocks = stage() + k.block_at(group_ * bands_, first_level);
     const cuda::Operand<64> weights(blocks);
     const cuda::Operand<128> tokens(stage() + k.panel_at(first_level));
     const auto block_of = [k](int band, int step) {
@@ -78,7 +75,7 @@ class Multiplier : Schedule {
 #pragma unroll
     for (int i = 0; i < kBands * kSteps; ++i) {
       const int band = i / kSteps, step = i % kSteps;
-      codes[band][step] = load_codes<T>(blocks + block_of(band, step), step % kBlockSteps);
+      codes[band][step] = load_codes<T>(blocks + block_of(band, step), step % kBlockSteps, thread_);
     }
     const auto start = [&, k](Sum<T>(&sums)[kSums], int band, bool adds) {
       unrolled<kSteps>([&]<int kStep>(Index<kStep>) {
@@ -92,6 +89,7 @@ class Multiplier : Schedule {
 
     if constexpr (k.restarts_sums()) {
       unrolled<kBands>([&](int band) {
+        if (band > 0 && bands_ == 1) return;
         cuda::pin(run_sums_);
         cuda::begin_multiplies();
         start(run_sums_, band, false);
@@ -140,7 +138,9 @@ class Multiplier : Schedule {
     }
   }
 
-  int first_own_band_;
+  int group_;
+  int bands_ = kBands;  // of this group in this piece
+  unsigned thread_ = cuda::held_thread() % kGroupThreads;
   ThreadSums<Sum<T>, kBands, kSums> sums_;
   Sum<T> run_sums_[kSums] = {};
 };

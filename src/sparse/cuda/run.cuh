@@ -21,7 +21,7 @@ void launch_tile(const Product& product, const Plan& plan, int device, void* str
     } else {
       const Tokens& input = product.input;
       const cuda::TensorMap tokens = cuda::map_rows(input.data, input.count, input.token_bytes(),
-                                                    input.pitch, k.tokens / plan.sharers, device);
+                                                    input.pitch, plan.box_tokens, device);
       launcher.launch_early<warpgroup_product<T, kTile>>(grid, tokens, product, plan);
     }
   }

@@ -12,15 +12,21 @@ struct Signals {
   cuda::CopySignal filled[kMaxStages], emptied[kMaxStages];
   cuda::CopySignal partial_sums;
 };
-static_assert(sizeof(Signals) == kSignalBytes);
+static_assert(sizeof(Signals) <= kSignalBytes);
 
-/// The block's jobs, and a place in its ring of stages. After the ring, shared memory holds the
-/// other blocks' partial sums and then the signals.
+/// What a block computes at a time: its tile of a job, or half of that tile's bands.
+struct Piece {
+  int64_t band, token;
+  bool halved;
+};
+
+/// The block's pieces, and a place in its ring of stages. Shared memory holds the signals, the
+/// ring, and then the other blocks' partial sums.
 class Schedule {
  public:
   /// Every thread of the cluster must make one.
   __device__ __forceinline__ Schedule(const Product& product, const Plan& plan, Kernel kernel)
-      : product_(product), plan_(plan), bands_(kernel.bands), stage_bytes_(kernel.stage_bytes()) {
+      : product_(product), plan_(plan), kernel_(kernel) {
     const int rank = blockIdx.x & (plan.cluster_blocks() - 1);
     split_ = kernel.can_split() && plan.splits > 1 ? rank : 0;
     sharer_ = rank - split_;
@@ -39,19 +45,25 @@ class Schedule {
   }
 
  protected:
-  __device__ __forceinline__ unsigned first_job() const {
+  __device__ __forceinline__ unsigned first_piece() const {
     return blockIdx.x >> log2(plan_.cluster_blocks());
   }
-  __device__ __forceinline__ int64_t first_band(const Job& job) const {
-    return (job.row * plan_.sharers + sharer_) * bands_;
+
+  __device__ __forceinline__ Piece piece_at(unsigned index) const {
+    const auto whole = static_cast<unsigned>(plan_.jobs() - plan_.halved_jobs);
+    const bool halved = kernel_.can_halve() && index >= whole;
+    const Job job = job_at(plan_, halved ? whole + (index - whole) / 2 : index);
+    const int skipped = halved ? (index - whole) % 2 * kernel_.bands / 2 : 0;
+    // The last tile moves back rather than overhang. What it repeats gets the same bits again.
+    const int64_t last_token = std::max<int64_t>(product_.input.count - kernel_.tokens, 0);
+    return {(job.row * plan_.sharers + sharer_) * kernel_.bands + skipped,
+            std::min(job.token * kernel_.tokens, last_token), halved};
   }
 
-  __device__ __forceinline__ std::byte* stage() const { return at(stage_ * stage_bytes_); }
-  __device__ __forceinline__ std::byte* after_ring() const {
-    return at(plan_.stages * stage_bytes_);
-  }
+  __device__ __forceinline__ std::byte* stage() const { return ring_at(stage_); }
+  __device__ __forceinline__ std::byte* after_ring() const { return ring_at(plan_.stages); }
   __device__ __forceinline__ Signals& signals() const {
-    return *reinterpret_cast<Signals*>(at(plan_.shared_bytes - kSignalBytes));
+    return *reinterpret_cast<Signals*>(shared_);
   }
   __device__ __forceinline__ cuda::CopySignal& filled() const { return signals().filled[stage_]; }
   __device__ __forceinline__ cuda::CopySignal& emptied() const { return signals().emptied[stage_]; }
@@ -70,11 +82,12 @@ class Schedule {
 
  private:
   static __device__ __forceinline__ int log2(int power) { return __ffs(power) - 1; }
-  static __device__ __forceinline__ std::byte* at(int offset) {
-    return cuda::aligned_shared_memory() + offset;
+  __device__ __forceinline__ std::byte* ring_at(int stage) const {
+    return shared_ + kSignalBytes + stage * kernel_.stage_bytes();
   }
 
-  int bands_, stage_bytes_;
+  std::byte* shared_ = cuda::held_shared_memory();
+  Kernel kernel_;
   int stage_ = 0;
 };
 

@@ -25,8 +25,9 @@ template <class T, int kStep>
 inline constexpr int kSelector = sizeof(T) == 1 ? 0 : kStep;
 
 template <class T>
-__device__ __forceinline__ std::uint32_t load_codes(const std::byte* block, int step) {
-  const int offset = BlockShape{sizeof(T)}.code_word(thread_in_group(), step);
+__device__ __forceinline__ std::uint32_t load_codes(const std::byte* block, int step,
+                                                    int thread = thread_in_group()) {
+  const int offset = BlockShape{sizeof(T)}.code_word(thread, step);
   return *reinterpret_cast<const std::uint32_t*>(block + offset);
 }
 
@@ -57,9 +58,10 @@ struct ThreadSums {
   }
 
   /// Each band moves down to the first place in turn, so the long epilogue is compiled once.
-  __device__ __forceinline__ void store(const Epilogue& epilogue, Corner corner) {
+  __device__ __forceinline__ void store(const Epilogue& epilogue, Corner corner,
+                                        int bands = kBands) {
 #pragma unroll 1
-    for (int band = 0; band < kBands; ++band) {
+    for (int band = 0; band < bands; ++band) {
       finish(epilogue, of[0], corner.row + band * kBandRows, corner.token);
 #pragma unroll
       for (int i = 0; i < (kBands - 1) * kSums; ++i)

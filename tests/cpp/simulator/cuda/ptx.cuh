@@ -19,6 +19,8 @@ inline void prefetch_to_l2(const void* global, std::uint32_t bytes) {
 }
 
 inline std::byte* aligned_shared_memory() { return simulator::shared_memory(); }
+inline std::byte* held_shared_memory() { return simulator::shared_memory(); }
+inline unsigned held_thread() { return threadIdx.x; }
 
 inline std::uint32_t shared_address(const void* shared) {
   return static_cast<const std::byte*>(shared) - simulator::shared_memory();

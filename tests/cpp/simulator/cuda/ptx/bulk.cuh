@@ -57,7 +57,8 @@ inline bool elect_one() {
   return threadIdx.x % 32 == 0;
 }
 
-inline void copy_bulk(void* shared, const void* global, int bytes, CopySignal& done) {
+inline void copy_bulk(void* shared, const void* global, int bytes, bool /*once*/,
+                      CopySignal& done) {
   std::byte* to = begin_copy(self().rank, shared, bytes, global);
   done.land_later(self().rank, bytes, [=] { std::memcpy(to, global, bytes); });
 }
