@@ -9,19 +9,20 @@
 namespace ridgeline::sparse {
 namespace {
 
-// The cost model, in clocks of one multiprocessor. The tensor cores' rates are an H200's, measured
-// with operands on the chip. The others are estimates, not yet fitted to these kernels.
-constexpr double kDescriptorClocks = 16;  // a wgmma takes this, and half a clock a token
+// The cost model, in clocks of one multiprocessor. The values are fitted to rank the algorithms on
+// an H100 (docs/development.md), so none is a measurement of the part that it is named after.
+constexpr double kDescriptorClocks = 33;  // a wgmma takes this, and half a clock a token
 constexpr double kWarpClocksPerToken = 1.2;
-constexpr double kIntakeBytes = 56;        // a clock, into one multiprocessor
-constexpr double kL2Bytes = 34;            // a clock and multiprocessor, when all read
-constexpr double kMemoryBytes = 14;        // the same, from device memory
-constexpr double kLoneMemoryBytes = 20;    // the same, when too few read to fill its bus
-constexpr double kLatencyClocks = 1400;    // of loaded memory, which the pipeline must cover
-constexpr double kStoreClocks = 1.0 / 16;  // a result
-constexpr double kSplitClocks = 600;
-constexpr double kClusterClocks = 200;
-constexpr double kExposedShare = 0.15;  // of the times that should hide behind the longest
+constexpr double kIntakeBytes = 90;      // a clock, into one multiprocessor
+constexpr double kL2Bytes = 124;         // a clock and multiprocessor, when all read
+constexpr double kMemoryBytes = 22;      // the same, from device memory
+constexpr double kLoneMemoryBytes = 42;  // the same, when too few read to fill its bus
+constexpr double kLatencyClocks = 640;   // of memory, which the pipeline must cover
+constexpr double kStoreClocks = 0.0375;  // a result
+constexpr double kSendClocks = 0.32;     // a partial sum
+constexpr double kSplitClocks = 100;
+constexpr double kSharingClocks = 3260;
+constexpr double kExposedShare = 0.37;  // of the times that should hide behind the longest
 
 constexpr int kReservedBytes = 1024;  // by the driver, for each block
 constexpr int kMaxWarpStages = 5;
@@ -96,26 +97,27 @@ double estimate_clocks(const Plan& plan, const Sizes& sizes, const Gpu& gpu) {
   // Clusters of four do not fit into every part of the chip.
   const int usable =
       std::max(plan.splits == 4 ? gpu.multiprocessors * 10 / 11 : gpu.multiprocessors, 1);
-  const double turns = ceil_div(blocks, usable);
+  const double turns = ceil_div(blocks, usable) - (plan.halved_jobs > 0 ? 0.5 : 0);
 
   const double step = kernel.engine == Engine::warpgroup
                           ? kernel.tokens / 2.0 + kDescriptorClocks
                           : kernel.tokens * kWarpClocksPerToken + 2 * kDescriptorClocks;
   const double levels_in_flight =
       (plan.stages - 1) * kernel.depth * std::min<double>(turns, resident_blocks(plan, gpu));
-  const double intake =
-      std::max(kernel.level_bytes() / kIntakeBytes, kLatencyClocks / levels_in_flight);
-  const double fetched = kernel.level_bytes() - kernel.panel_bytes() * (1 - 1.0 / plan.sharers);
+  const double box = plan.box_tokens * kernel.block.token_bytes();
+  const double fetched = box + kernel.bands * kernel.block.bytes();
+  const double intake = std::max((fetched + (plan.sharers - 1) * box) / kIntakeBytes,
+                                 kLatencyClocks / levels_in_flight);
   const double memory = std::min(kMemoryBytes * gpu.multiprocessors, kLoneMemoryBytes * blocks);
   const double limits[] = {
       turns * levels * kernel.bands * kBlockSteps * step, turns * levels * intake,
       blocks * levels * fetched / (kL2Bytes * gpu.multiprocessors), packing.bytes() / memory};
   const double longest = std::ranges::max(limits);
   const double others = limits[0] + limits[1] + limits[2] + limits[3] - longest;
-  const double ending = kernel.rows() * kernel.tokens * kStoreClocks * plan.splits +
-                        (plan.splits > 1 ? kSplitClocks : 0);
-  return longest + kExposedShare * others + turns * ending +
-         (plan.cluster_blocks() - 1) * kClusterClocks;
+  const double ending =
+      kernel.rows() * std::min<double>(kernel.tokens, sizes.tokens) * kStoreClocks +
+      (plan.splits - 1) * (kSplitClocks + kernel.rows() * kernel.tokens * kSendClocks);
+  return longest + kExposedShare * others + turns * ending + (plan.sharers - 1) * kSharingClocks;
 }
 
 }  // namespace
