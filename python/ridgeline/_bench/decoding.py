@@ -1,7 +1,9 @@
 """Decoding one token with a model of Llama-3-8B's shapes and random weights."""
 
+import contextlib
 import dataclasses
 import functools
+import io
 
 import torch
 from torch import Tensor, nn
@@ -86,7 +88,8 @@ class DecodingWorkload:
             return timing.microseconds_per_call([decode], device) / 1e3, _megabytes(model)
 
         dense = time_and_size()
-        sparse.sparsify(model, dtype=self.dtype)
+        with contextlib.redirect_stderr(io.StringIO()):  # the suite has its own progress bar
+            sparse.sparsify(model, dtype=self.dtype)
         found = {OURS: time_and_size(), EAGER: dense}
         return Result(
             self.name,

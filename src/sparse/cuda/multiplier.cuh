@@ -55,6 +55,7 @@ class Multiplier : Schedule {
 #pragma unroll 1
       for (int level = 0; level < left; ++level) multiply<1>(level);
     }
+    __syncwarp();  // one lane frees the stage for all, whose reads of the codes must come first
     const int lane = thread_ % cuda::kWarp;
     if (lane < plan_.sharers) emptied().arrive_in(split_ + lane);
     next_stage();
