@@ -37,6 +37,10 @@ add_library(ridgeline_objects OBJECT
   src/norm/problem.cpp
   src/norm/tuning.cpp
   src/norm/validate.cpp
+  src/profiler/backward.cpp
+  src/profiler/profile.cpp
+  src/profiler/recorder.cpp
+  src/profiler/timeline.cpp
   src/sparse/conversion.cpp
   src/sparse/cpu/run.cpp
   src/sparse/plan.cpp
@@ -46,11 +50,24 @@ add_library(ridgeline_objects OBJECT
   src/weight_norm/validate.cpp
   src/weight_norm/weight_norm.cpp)
 target_include_directories(ridgeline_objects PUBLIC include src)
+target_link_libraries(ridgeline_objects PUBLIC ${CMAKE_DL_LIBS})
 target_compile_definitions(ridgeline_objects PRIVATE RIDGELINE_VERSION="${PROJECT_VERSION}")
 # Without contraction, backward recomputes the very bits that forward saw.
 target_compile_options(ridgeline_objects PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math;-fopenmp-simd>")
 include(cmake/cuda.cmake)
+
+# Only the headers are needed: the library is loaded at run time.
+find_path(RIDGELINE_CUPTI_HEADERS cupti.h NO_DEFAULT_PATH
+  HINTS ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_ROOT}/extras/CUPTI/include)
+if(RIDGELINE_CUPTI_HEADERS)
+  target_sources(ridgeline_objects PRIVATE src/profiler/cupti.cpp)
+  set_source_files_properties(src/profiler/cupti.cpp PROPERTIES
+    COMPILE_OPTIONS -isystem${RIDGELINE_CUPTI_HEADERS})
+else()
+  message(WARNING "The profiler will show no GPU time: cupti.h was not found.")
+  target_sources(ridgeline_objects PRIVATE src/profiler/no_cupti.cpp)
+endif()
 
 add_library(ridgeline SHARED)
 add_library(ridgeline::ridgeline ALIAS ridgeline)

@@ -9,7 +9,13 @@ endfunction()
 install(TARGETS ridgeline DESTINATION ridgeline/_lib)
 add_binding(ridgeline_python python/info.cpp)
 
-find_package(Python REQUIRED COMPONENTS Interpreter)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+add_binding(ridgeline_profiler python/profiler.cpp python/tracer.cpp)
+target_include_directories(ridgeline_profiler PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(ridgeline_profiler PRIVATE Python::Module ${CMAKE_DL_LIBS})
+# The stable ABI of Python 3.11.
+target_compile_definitions(ridgeline_profiler PRIVATE Py_LIMITED_API=0x030b0000)
+
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c
           "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"

@@ -4,6 +4,7 @@ from ridgeline import _activation
 from ridgeline import nn as _nn
 from ridgeline._norm import autograd as _autograd
 from ridgeline._norm import options as _options
+from ridgeline._profiler.script import ScriptProfile
 from ridgeline._sparse.cusparselt import _cslt_compress, _cslt_sparse_mm, _cslt_sparse_mm_search
 from ridgeline._torch import call_clearly as _call_clearly
 from ridgeline._weight_norm import route as _weights
@@ -12,6 +13,7 @@ import torch  # isort: skip  (after the binding, which explains a missing PyTorc
 
 __all__ = [
     "InstanceNorm3dNVFuser",
+    "ScriptProfile",
     "_cslt_compress",
     "_cslt_sparse_mm",
     "_cslt_sparse_mm_search",

@@ -17,3 +17,17 @@ add_executable(norm_example ${PROJECT_SOURCE_DIR}/examples/norm.cpp)
 target_link_libraries(norm_example PRIVATE ridgeline::ridgeline)
 add_test(NAME example COMMAND norm_example)
 set_tests_properties(example PROPERTIES PASS_REGULAR_EXPRESSION "^0.00 0.00 0.45 1.34 ")
+
+add_executable(profile_example ${PROJECT_SOURCE_DIR}/examples/profile.cpp)
+target_link_libraries(profile_example PRIVATE ridgeline::ridgeline)
+add_test(NAME profile_example COMMAND profile_example)
+set_tests_properties(profile_example PROPERTIES PASS_REGULAR_EXPRESSION " 3 .*profile.cpp:15")
+
+# The profiler alone, under ThreadSanitizer, and with made-up launches in place of CUPTI's.
+set(sources backward.cpp no_cupti.cpp profile.cpp recorder.cpp timeline.cpp)
+list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/profiler/)
+add_executable(profiler_tests ${sources} profiler_test.cpp)
+target_include_directories(profiler_tests PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_compile_options(profiler_tests PRIVATE -fsanitize=thread -O1 -g)
+target_link_libraries(profiler_tests PRIVATE GTest::gtest_main ${CMAKE_DL_LIBS} -fsanitize=thread)
+add_test(NAME profiler COMMAND profiler_tests)

@@ -80,6 +80,7 @@ def write_json(results: list[Result], device: torch.device, path: Path) -> None:
 def draw_chart(results: list[Result], device: torch.device, path: Path) -> None:
     from matplotlib.figure import Figure
 
+    results = [result for result in results if EAGER in result.times]
     figure = Figure(figsize=(8, 1.4 + 0.36 * len(results)), layout="constrained")
     axes = figure.add_subplot()
     for offset, name, colour in ((-0.2, OURS, "#1f6f8b"), (0.2, COMPILED, "#b8b8b8")):

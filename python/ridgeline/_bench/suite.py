@@ -4,25 +4,33 @@ import concurrent.futures
 import importlib.util
 import multiprocessing
 import os
+import re
 import sys
 
 import torch
 
-from ridgeline._bench import decoding, host, models, norms, sparse, weight_norms
+from ridgeline._bench import decoding, host, models, norms, profiler, sparse, weight_norms
 from ridgeline._bench.result import Workload
 
 _CPU_ELEMENTS = 1 << 23
 _WORKER_BYTES = 6 << 30
+_NEEDS = {
+    "torchvision": r"resnet\d\d",
+    "transformers": "hifigan",
+    "line_profiler": "profiler-lines",
+}
 
 
 def workloads(device: torch.device) -> list[Workload]:
     kernels = [w if device.type == "cuda" else w.shrunk(_CPU_ELEMENTS) for w in norms.WORKLOADS]
     found: list[Workload] = [*kernels, *host.WORKLOADS, *weight_norms.WORKLOADS]
-    found += [*sparse.workloads(device), *decoding.WORKLOADS, *models.WORKLOADS]
-    for package, model in (("torchvision", "resnet50"), ("transformers", "hifigan")):
+    found += [*sparse.workloads(device), *decoding.WORKLOADS, *profiler.WORKLOADS]
+    found += models.WORKLOADS
+    for package, pattern in _NEEDS.items():
         if importlib.util.find_spec(package) is None:
-            print(f"Skipping {model}, which needs {package}.", file=sys.stderr)
-            found = [workload for workload in found if model not in workload.name]
+            for workload in [w for w in found if re.search(pattern, w.name)]:
+                print(f"Skipping {workload.name}, which needs {package}.", file=sys.stderr)
+                found.remove(workload)
     return found
 
 

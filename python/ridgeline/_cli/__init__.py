@@ -15,7 +15,7 @@ class UsageError(Exception):
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="ridgeline", description="Fused norms at memory speed, and 2:4 sparse linear layers."
+        prog="ridgeline", description="Fused norms, 2:4 sparse linear layers and a line profiler."
     )
     parser.add_argument("--version", action="version", version=ridgeline.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -30,10 +30,44 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--no-compile", action="store_true", help="skip torch.compile, which takes most of the time"
     )
+    _add_profile(
+        commands.add_parser(
+            "profile", help="run a script, and print its hottest lines", allow_abbrev=False
+        )
+    )
     _add_sparsify(
         commands.add_parser("sparsify", help="prune a Hugging Face language model to 2:4")
     )
     return parser
+
+
+def _output_file(name: str) -> Path:
+    """Checked before the run, and safe from a change of folder during it."""
+    path = Path(name).absolute()
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"must name a file in a folder that exists, got {name}")
+    return path
+
+
+def add_profile_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", type=_output_file, metavar="F", help="write all figures to F")
+    parser.add_argument("--html", type=_output_file, metavar="F", help="write a web page to F")
+    parser.add_argument(
+        "--include",
+        action="append",
+        default=[],
+        metavar="X",
+        help="also follow this package, file or folder. May be repeated",
+    )
+
+
+def _add_profile(parser: argparse.ArgumentParser) -> None:
+    add_profile_options(parser)
+    parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT names a module")
+    parser.add_argument(
+        "program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its own arguments"
+    )
+    parser.usage = "%(prog)s [--json F] [--html F] [--include X] (SCRIPT | -m MODULE) [ARGS]"
 
 
 def _add_sparsify(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,130 @@
+// Python objects, errors and functions through the limited API.
+#pragma once
+
+#include <Python.h>
+
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+namespace ridgeline::python {
+
+/// Python's own error is set.
+struct Raised {};
+
+class Ref {
+ public:
+  Ref() = default;
+  /// Takes over a new reference, which is null if the call that made it has raised.
+  explicit Ref(PyObject* fresh) : object_(fresh) {
+    if (fresh == nullptr) throw Raised{};
+  }
+  static Ref to(PyObject* borrowed) { return Ref(Py_XNewRef(borrowed)); }
+
+  Ref(const Ref& other) : object_(Py_XNewRef(other.object_)) {}
+  Ref(Ref&& other) noexcept : object_(other.release()) {}
+  Ref& operator=(Ref other) noexcept {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Ref() { Py_XDECREF(object_); }
+
+  PyObject* get() const { return object_; }
+  PyObject* release() { return std::exchange(object_, nullptr); }
+
+ private:
+  PyObject* object_ = nullptr;
+};
+
+inline Ref none() { return Ref::to(Py_None); }
+
+inline Ref attribute(PyObject* object, const char* name) {
+  return Ref(PyObject_GetAttrString(object, name));
+}
+
+inline std::int64_t to_integer(PyObject* object) {
+  const std::int64_t value = PyLong_AsLongLong(object);
+  if (value == -1 && PyErr_Occurred() != nullptr) throw Raised{};
+  return value;
+}
+
+/// In the encoding of file names, which loses no byte.
+inline std::string to_string(PyObject* text) {
+  return PyBytes_AsString(Ref(PyUnicode_EncodeFSDefault(text)).get());
+}
+
+inline Ref from_string(const std::string& text) {
+  return Ref(PyUnicode_DecodeFSDefault(text.c_str()));
+}
+
+template <class Convert>
+auto to_vector(PyObject* list, Convert convert) {
+  if (PyList_Size(list) < 0) throw Raised{};
+  std::vector<decltype(convert(list))> values(PyList_Size(list));
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = convert(PyList_GetItem(list, i));
+  return values;
+}
+
+template <class Value, class Convert>
+Ref from_vector(const std::vector<Value>& values, Convert convert) {
+  Ref list(PyList_New(0));
+  for (const Value& value : values) {
+    if (PyList_Append(list.get(), convert(value).get()) != 0) throw Raised{};
+  }
+  return list;
+}
+
+/// Gives Python a C++ value to own.
+template <class Value>
+Ref box(Value value) {
+  auto owned = std::make_unique<Value>(std::move(value));
+  Ref capsule(PyCapsule_New(owned.get(), nullptr, [](PyObject* self) {
+    delete static_cast<Value*>(PyCapsule_GetPointer(self, nullptr));
+  }));
+  std::ignore = owned.release();
+  return capsule;
+}
+
+template <class Value>
+Value& unbox(PyObject* capsule) {
+  void* value = PyCapsule_GetPointer(capsule, nullptr);
+  if (value == nullptr) throw Raised{};
+  return *static_cast<Value*>(value);
+}
+
+using Arguments = std::span<PyObject* const>;
+
+/// Describes `kBody(self, arguments)` to Python, and turns its exceptions into Python's.
+template <Ref (*kBody)(PyObject*, Arguments)>
+PyMethodDef function(const char* name) {
+  const auto call = +[](PyObject* self, PyObject* const* first, Py_ssize_t count) -> PyObject* {
+    try {
+      return kBody(self, Arguments(first, count)).release();
+    } catch (const Raised&) {
+      return nullptr;
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+      return nullptr;
+    }
+  };
+  const auto untyped = reinterpret_cast<void (*)()>(call);
+  return {name, reinterpret_cast<PyCFunction>(untyped), METH_FASTCALL, nullptr};
+}
+
+/// Lets other threads run.
+class Unlocked {
+ public:
+  Unlocked() = default;
+  Unlocked(const Unlocked&) = delete;
+  Unlocked& operator=(const Unlocked&) = delete;
+  ~Unlocked() { PyEval_RestoreThread(thread_); }
+
+ private:
+  PyThreadState* thread_ = PyEval_SaveThread();
+};
+
+}  // namespace ridgeline::python

@@ -1,0 +1,218 @@
+// The profiler's extension module. Its hooks serve all enabled profiles, since the interpreter has
+// few slots. Only `ridgeline._profiler` calls it, so arguments are not counted.
+#include <dlfcn.h>
+
+#include <map>
+
+#include "tracer.h"
+
+namespace ridgeline::python {
+namespace {
+
+using profiler::BackwardPass;
+using profiler::Site;
+using profiler::Timeline;
+using SharedTracer = std::shared_ptr<Tracer>;
+
+struct State {
+  std::vector<SharedTracer> enabled;
+  /// `sys.monitoring.DISABLE`; or on 3.11, what takes the hook off a thread.
+  Ref dismissal;
+  Ref trace;
+  /// The number that this thread's next autograd node will get.
+  std::uint64_t (*next_node)() = nullptr;
+};
+
+// Never destroyed, since the interpreter is gone by then.
+State& state() {
+  static auto* const only = new State;
+  return *only;
+}
+
+// Charges the autograd nodes that this thread has made since its last event to its current line.
+void note_nodes() {
+  const State& own = state();
+  if (own.next_node == nullptr) return;
+  thread_local std::uint64_t noted = 0;
+  const std::uint64_t next = own.next_node(), first = std::exchange(noted, next);
+  if (next == first) return;
+  for (const SharedTracer& tracer : own.enabled) tracer->note_nodes(first, next);
+}
+
+// Whether any profile has a use for the event. The list can change during one.
+template <class Event>
+bool dispatch(Event event) {
+  note_nodes();
+  const std::vector<SharedTracer>& enabled = state().enabled;
+  bool wanted = false;
+  for (std::size_t i = 0; i < enabled.size(); ++i) wanted |= event(*SharedTracer(enabled[i]));
+  return wanted;
+}
+
+// For `sys.monitoring`, whose events of exceptions cannot be dismissed.
+template <bool (Tracer::*kEvent)(PyObject*, PyObject*), bool kCanDismiss>
+Ref on_frame(PyObject* /*module*/, Arguments args) {
+  const bool wanted = dispatch([&](Tracer& tracer) { return (tracer.*kEvent)(args[0], nullptr); });
+  return wanted || !kCanDismiss ? none() : state().dismissal;
+}
+
+Ref on_line(PyObject* /*module*/, Arguments args) {
+  const int line = to_integer(args[1]);
+  const bool wanted = dispatch([&](Tracer& tracer) { return tracer.line(args[0], nullptr, line); });
+  return wanted ? none() : state().dismissal;
+}
+
+Ref code_of(PyObject* frame) {
+  return Ref(reinterpret_cast<PyObject*>(PyFrame_GetCode(reinterpret_cast<PyFrameObject*>(frame))));
+}
+
+int line_of(PyObject* frame) {
+  return PyFrame_GetLineNumber(reinterpret_cast<PyFrameObject*>(frame));
+}
+
+// For `sys.settrace`.
+Ref trace(PyObject* /*module*/, Arguments args) {
+  const State& own = state();
+  PyObject* frame = args[0];
+  const Py_UCS4 event = PyUnicode_ReadChar(args[1], 0);  // of "call", "line", "return" and others
+  if (own.enabled.empty()) return Ref(PyObject_CallNoArgs(own.dismissal.get()));
+  const Ref code = code_of(frame);
+  const bool wanted = dispatch([&](Tracer& tracer) {
+    if (event == 'l') return tracer.line(code.get(), frame, line_of(frame));
+    if (event == 'c') return tracer.enter(code.get(), frame);
+    return event == 'r' && tracer.leave(code.get(), frame);
+  });
+  // None leaves a frame with the hook that it has.
+  return wanted && event == 'c' ? own.trace : none();
+}
+
+Ref set_dismissal(PyObject* module, Arguments args) {
+  state().dismissal = Ref::to(args[0]);
+  state().trace = attribute(module, "trace");
+  return none();
+}
+
+Ref new_tracer(PyObject* /*module*/, Arguments /*args*/) { return box(std::make_shared<Tracer>()); }
+
+Ref enable(PyObject* /*module*/, Arguments args) {
+  const auto& tracer = unbox<SharedTracer>(args[0]);
+  note_nodes();
+  tracer->enable(Ref::to(args[1]), to_vector(args[2], to_string));
+  if (std::ranges::count(state().enabled, tracer) == 0) state().enabled.push_back(tracer);
+  return none();
+}
+
+Ref disable(PyObject* /*module*/, Arguments args) {
+  const auto& tracer = unbox<SharedTracer>(args[0]);
+  note_nodes();
+  std::erase(state().enabled, tracer);
+  tracer->disable();
+  return none();
+}
+
+// Counts the line that a frame is in the middle of.
+Ref join(PyObject* /*module*/, Arguments args) {
+  unbox<SharedTracer>(args[0])->line(code_of(args[1]).get(), args[1], line_of(args[1]));
+  return none();
+}
+
+Ref current_line(PyObject* /*module*/, Arguments args) {
+  return unbox<SharedTracer>(args[0])->current_line();
+}
+
+Ref stats(PyObject* /*module*/, Arguments args) {
+  profiler::Recorder& recorder = unbox<SharedTracer>(args[0])->recorder();
+  const ProfileStats found = [&] {
+    const Unlocked unlocked;
+    return recorder.stats();
+  }();
+  const Ref lines = from_vector(found.lines, [](const LineStats& line) {
+    return Ref(Py_BuildValue("OiO(LLLLLL)", from_string(line.file).get(), line.line,
+                             from_string(line.function).get(), line.hits, line.time_ns,
+                             line.self_ns, line.gpu_ns, line.backward_ns, line.backward_gpu_ns));
+  });
+  return Ref(Py_BuildValue("OLO", lines.get(), found.gpu_ns_without_line,
+                           from_vector(found.warnings, from_string).get()));
+}
+
+// PyTorch has no stable name for the counter, and reading it from Python costs more than a line.
+Ref count_nodes(PyObject* /*module*/, Arguments /*args*/) {
+  if (void* torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)) {
+    void* peek = dlsym(torch, "_ZN2at15sequence_number4peekEv");
+    state().next_node = reinterpret_cast<std::uint64_t (*)()>(peek);
+  }
+  return Ref(PyBool_FromLong(state().next_node != nullptr));
+}
+
+struct Pass {
+  SharedTracer tracer;
+  std::shared_ptr<BackwardPass> pass;
+};
+
+struct NodeHook {
+  SharedTracer tracer;
+  std::weak_ptr<BackwardPass> pass;
+  Site site;
+};
+
+Ref reach_node(PyObject* self, Arguments /*gradients*/) {
+  const auto& hook = unbox<NodeHook>(self);
+  const auto pass = hook.pass.lock();
+  Timeline* timeline = hook.tracer->recorder().timeline();
+  if (pass != nullptr && timeline != nullptr) pass->reach(*timeline, hook.site);
+  return none();
+}
+
+// Takes the numbers of a graph's nodes. Returns the pass, and a pre-hook for each node.
+Ref begin_backward(PyObject* /*module*/, Arguments args) {
+  static PyMethodDef hook_function = function<reach_node>("reach_node");
+  const auto& tracer = unbox<SharedTracer>(args[0]);
+  Timeline* timeline = tracer->recorder().timeline();
+  const auto pass = timeline == nullptr ? nullptr : std::make_shared<BackwardPass>(*timeline);
+  const auto nodes =
+      to_vector(args[1], [](PyObject* number) -> std::uint64_t { return to_integer(number); });
+
+  std::map<Site, Ref> by_site;
+  const Ref hooks = from_vector(tracer->origins_of(nodes), [&](Site site) {
+    Ref& hook = by_site[site];
+    if (hook.get() == nullptr) {
+      hook = Ref(PyCFunction_New(&hook_function, box(NodeHook{tracer, pass, site}).get()));
+    }
+    return hook;
+  });
+  return Ref(Py_BuildValue("OO", box(Pass{tracer, pass}).get(), hooks.get()));
+}
+
+Ref end_backward(PyObject* /*module*/, Arguments args) {
+  const auto [tracer, pass] = std::move(unbox<Pass>(args[0]));
+  Timeline* timeline = pass == nullptr ? nullptr : tracer->recorder().timeline();
+  if (timeline != nullptr) pass->end(*timeline);
+  return none();
+}
+
+}  // namespace
+}  // namespace ridgeline::python
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+PyMODINIT_FUNC PyInit_tracing() {
+  using namespace ridgeline::python;
+  static PyMethodDef functions[] = {function<on_frame<&Tracer::enter, true>>("on_start"),
+                                    function<on_frame<&Tracer::enter, false>>("on_throw"),
+                                    function<on_frame<&Tracer::leave, true>>("on_return"),
+                                    function<on_frame<&Tracer::leave, false>>("on_unwind"),
+                                    function<on_line>("on_line"),
+                                    function<trace>("trace"),
+                                    function<set_dismissal>("set_dismissal"),
+                                    function<new_tracer>("new_tracer"),
+                                    function<enable>("enable"),
+                                    function<disable>("disable"),
+                                    function<join>("join"),
+                                    function<current_line>("current_line"),
+                                    function<stats>("stats"),
+                                    function<count_nodes>("count_nodes"),
+                                    function<begin_backward>("begin_backward"),
+                                    function<end_backward>("end_backward"),
+                                    {}};
+  static PyModuleDef module{PyModuleDef_HEAD_INIT, "tracing", nullptr, -1, functions};
+  return PyModule_Create(&module);
+}

@@ -1,0 +1,144 @@
+"""What profiling costs, beside line_profiler and torch.profiler."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import multiprocessing
+import os
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ridgeline._bench import timing
+from ridgeline._bench.models import Trainer
+from ridgeline._bench.result import OURS, Result, Workload
+from ridgeline.profiler import LineProfile, Report
+
+_ITERATIONS, _LINES_AN_ITERATION = 100_000, 3
+_PEER = "torch.profiler"
+
+
+def _count() -> int:
+    total = 0
+    for value in range(_ITERATIONS):
+        total += value
+        total ^= 1
+    return total
+
+
+class LinesWorkload:
+    name = "profiler-lines"
+
+    def compile_peer(self, device: torch.device) -> None:
+        """Nothing is compiled."""
+
+    def measure(self, device: torch.device, with_compile: bool) -> Result:
+        import line_profiler
+
+        def seconds(profile: Any) -> float:
+            with profile:
+                return timing.wall_seconds(_count, torch.device("cpu"))
+
+        rivals = {OURS: LineProfile(_count), "line_profiler": line_profiler.LineProfiler(_count)}
+        rounds: dict[str, list[float]] = {name: [] for name in rivals}
+        for _ in range(9):
+            for name, profile in rivals.items():
+                rounds[name].append(seconds(profile) - seconds(contextlib.nullcontext()))
+        scale = 1e9 / (_ITERATIONS * _LINES_AN_ITERATION)
+        times = {name: {"line": statistics.median(added) * scale} for name, added in rounds.items()}
+        return Result(self.name, "Time added to a Python line, ns", times)
+
+
+def _resident_mb() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+
+
+@dataclasses.dataclass
+class _Training:
+    """ResNet-18's steps, in a process of their own: torch.profiler never lets go of CUPTI."""
+
+    device: torch.device
+    trainer: Trainer
+    steps: int
+
+    def run(self, steps: int) -> None:
+        for _ in range(steps):
+            self.trainer.step()
+
+    def step_ms(self) -> float:
+        """The mean within a round, which counts work that a profiler does only now and then."""
+        rounds = (timing.wall_seconds(lambda: self.run(self.steps), self.device) for _ in range(5))
+        return statistics.median(rounds) / self.steps * 1e3
+
+    def ours(self) -> LineProfile:
+        return LineProfile(["torchvision", Trainer])
+
+    def report_after(self, steps: int) -> tuple[Report, float, float]:
+        """Also the milliseconds to make and print it, and the process's memory."""
+        milliseconds = []
+        for _ in range(5):
+            with self.ours() as profile:
+                timing.wall_seconds(lambda: self.run(steps), self.device)
+            start = time.perf_counter()
+            report = profile.report()
+            report.dump_string()
+            milliseconds.append((time.perf_counter() - start) * 1e3)
+        return report, statistics.median(milliseconds), _resident_mb()
+
+
+def _measure_training(name: str, device: torch.device) -> Result:
+    import torchvision
+
+    on_gpu = device.type == "cuda"
+    images = torch.randn((16, 3, 224, 224) if on_gpu else (2, 3, 32, 32), device=device)
+    labels = torch.randint(1000, (len(images),), device=device)
+    trainer = Trainer(torchvision.models.resnet18().to(device), images, labels)
+    training = _Training(device, trainer, 10 if on_gpu else 1)
+    training.step_ms()
+
+    before = training.step_ms()
+    with training.ours():
+        profiled = training.step_ms()
+    after = training.step_ms()
+    report, short_ms, short_mb = training.report_after(training.steps)
+    _, long_ms, long_mb = training.report_after(10 * training.steps)
+
+    with torch.profiler.profile(with_stack=True):
+        peer_ms = training.step_ms()
+    with torch.profiler.profile(with_stack=True) as peer:
+        timing.wall_seconds(lambda: training.run(training.steps), device)
+    extras = {
+        "unprofiled µs, before / after": {"before": before * 1e3, "after": after * 1e3},
+        "report µs, short / long run": {"short": short_ms * 1e3, "long": long_ms * 1e3},
+        "process MB, short / long": {"short": short_mb, "long": long_mb},
+    }
+    if on_gpu:
+        on_lines = sum(line.gpu_ns + line.backward_gpu_ns for line in report.lines)
+        on_device = [e for e in peer.events() if e.device_type.name == "CUDA"]
+        extras["GPU µs a step: on lines / all / peer's"] = {
+            "on lines": on_lines / 1e3 / training.steps,
+            OURS: (on_lines + report.gpu_ns_without_line) / 1e3 / training.steps,
+            _PEER: sum(e.device_time for e in on_device if not e.is_user_annotation)
+            / training.steps,
+        }
+    times = {OURS: {"step": profiled * 1e3}, _PEER: {"step": peer_ms * 1e3}}
+    setup: dict[str, object] = {"shape": tuple(images.shape), "warnings": report.warnings}
+    return Result(name, "Profiled training step, µs", times, extras=extras, setup=setup)
+
+
+class TrainingWorkload:
+    name = "profiler-resnet18"
+
+    def compile_peer(self, device: torch.device) -> None:
+        """Nothing is compiled."""
+
+    def measure(self, device: torch.device, with_compile: bool) -> Result:
+        context = multiprocessing.get_context("spawn")
+        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+            return pool.submit(_measure_training, self.name, device).result()
+
+
+WORKLOADS: list[Workload] = [LinesWorkload(), TrainingWorkload()]

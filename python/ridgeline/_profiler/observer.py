@@ -1,0 +1,51 @@
+"""Answers the native tracer's questions, and keeps what the report needs besides the counts."""
+
+import linecache
+from types import FrameType
+
+from ridgeline._profiler.native import native
+from ridgeline._profiler.pytorch import Watcher
+from ridgeline._profiler.records import LineStats
+from ridgeline._profiler.report import Report
+from ridgeline._profiler.scope import Scope, file_of
+
+_CONTEXT = 3
+
+
+class Observer:
+    def __init__(self, scope: Scope) -> None:
+        self.tracer = native.new_tracer()
+        self.scope = scope
+        self.pytorch = Watcher(self.tracer)
+        self.entered, self.left = self.pytorch.entered, self.pytorch.left
+        self.hidden: set[tuple[str, int]] = set()
+        """The lines that only stop the profile."""
+        self.warnings: list[str] = []
+        self._texts: dict[str, list[str]] = {}
+
+    def classify(self, frame: FrameType) -> tuple[str | None, bool]:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        watched = self.pytorch.watches(module, code.co_qualname)
+        if not self.scope.follows(frame, module):
+            return None, watched
+        file = file_of(code)
+        if file not in self._texts:  # now, since it may be edited before the report
+            linecache.checkcache(code.co_filename)
+            self._texts[file] = linecache.getlines(code.co_filename, frame.f_globals)
+        return file, watched
+
+    def report(self) -> Report:
+        rows, gpu_ns_without_line, warnings = native.stats(self.tracer)
+        lines = []
+        sources: dict[str, dict[int, str]] = {}
+        for file, line, function, counts in rows:
+            if (file, line) in self.hidden and not any(counts[3:]):  # only host time
+                continue
+            text = self._texts[file] if file in self._texts else linecache.getlines(file)
+            shown = sources.setdefault(file, {})
+            for number in range(max(line - _CONTEXT, 1), min(line + _CONTEXT, len(text)) + 1):
+                shown[number] = text[number - 1].rstrip()
+            layers = tuple(sorted(set(self.pytorch.hints.get((file, line), {}).values())))
+            lines.append(LineStats(file, line, function, shown.get(line, ""), *counts, layers))
+        warnings = dict.fromkeys(warnings + self.warnings + self.pytorch.warnings)
+        return Report(lines, gpu_ns_without_line, list(warnings), sources)

@@ -1,0 +1,167 @@
+"""Switches profiles on and off."""
+
+import functools
+import inspect
+import linecache
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any, Self, TypeVar, cast
+
+from ridgeline._profiler.hooks import hooks
+from ridgeline._profiler.native import cupti_paths, native
+from ridgeline._profiler.observer import Observer
+from ridgeline._profiler.records import LineStats
+from ridgeline._profiler.report import Report
+from ridgeline._profiler.scope import Scope, file_of
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_lock = threading.RLock()
+_enabled: list["LineProfile"] = []
+
+
+def _callers_frame() -> FrameType | None:
+    """The one that switches a profile, unless a decorator does."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        if frame.f_code.co_qualname.startswith("LineProfile.__call__"):
+            return None
+        frame = frame.f_back
+    return frame
+
+
+def _does_more(frame: FrameType) -> bool:
+    """Whether the line that switches a profile has other work, as in `with profile: step()`."""
+    source = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+    return re.match(r"[^#]*[;:]\s*[^\s#]", source) is not None
+
+
+def _forget_parent() -> None:
+    """A forked worker's lines would reach no report, so it runs at full speed."""
+    global _lock
+    _lock = threading.RLock()
+    for profile in list(_enabled):
+        profile._switch_off(None)
+
+
+os.register_at_fork(after_in_child=_forget_parent)
+
+
+class LineProfile:
+    """Host, GPU and backward time per source line. Also a context manager and a decorator.
+
+    It follows your own files, and charges installed packages to the line that calls them.
+    `include` adds modules or their names, files, folders, functions and classes.
+    """
+
+    def __init__(self, include: object = None) -> None:
+        self._observer = Observer(Scope(include))
+        self._sections = 0
+        self._outlasts_sections = False
+
+    def enable(self) -> None:
+        """Starts, or goes on adding to the totals. A second call does nothing."""
+        self._switch_on(_callers_frame())
+
+    def disable(self) -> None:
+        """Stops, without waiting for the GPU. A second call does nothing."""
+        self._switch_off(_callers_frame())
+
+    def __enter__(self) -> Self:
+        with _lock:
+            if self._sections == 0:
+                self._outlasts_sections = self in _enabled
+            self.enable()
+            self._sections += 1
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with _lock:
+            self._sections -= 1
+            if self._sections == 0 and not self._outlasts_sections:
+                self.disable()
+
+    def __call__(self, function: Function) -> Function:
+        """Profiles each call of `function`. A generator or coroutine lasts until it ends."""
+        if not callable(function) or isinstance(function, type):
+            raise TypeError(f"a LineProfile decorates functions, got {function!r}")
+        if inspect.isasyncgenfunction(function):
+            raise TypeError("a LineProfile cannot decorate an asynchronous generator: use `with`")
+        self._observer.scope.add_definition(function)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return (yield from function(*args, **kwargs))
+
+        async def coroutine(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return await function(*args, **kwargs)
+
+        wrapper = generator if inspect.isgeneratorfunction(function) else call
+        wrapper = coroutine if inspect.iscoroutinefunction(function) else wrapper
+        return cast(Function, functools.wraps(function)(wrapper))
+
+    def report(self) -> Report:
+        """Waits for the GPU. This and all that reads raise `RuntimeError` while it is enabled."""
+        return self._observer.report()
+
+    def stats(self) -> list[LineStats]:
+        """The lines that ran, by file and then by number."""
+        return self.report().lines
+
+    def dump_string(self) -> str:
+        """The source with its figures, then the hottest lines. Empty if nothing ran."""
+        return self.report().dump_string()
+
+    def dump(self) -> None:
+        print(self.dump_string())
+
+    def save_json(self, path: str | os.PathLike[str]) -> Path:
+        """Returns the path, which has the rank in its name in a job of several processes."""
+        return self.report().save_json(path)
+
+    def save_html(self, path: str | os.PathLike[str]) -> Path:
+        """Returns the path, as `save_json` does."""
+        return self.report().save_html(path)
+
+    def _switch_on(self, caller: FrameType | None) -> None:
+        observer = self._observer
+        with _lock:
+            if self in _enabled:
+                hooks.join_thread()
+                return
+            joins = caller is not None and _does_more(caller)
+            observer.pytorch.look_for_autograd()
+            native.enable(observer.tracer, observer, cupti_paths())
+            _enabled.append(self)
+            try:
+                hooks.install()
+            except BaseException:
+                self._switch_off(None)
+                raise
+            if joins:
+                native.join(observer.tracer, caller)
+
+    def _switch_off(self, caller: FrameType | None) -> None:
+        observer = self._observer
+        with _lock:
+            if self not in _enabled:
+                return
+            if hooks.was_displaced():
+                observer.warnings.append("Lines are missing: another tool took over sys.settrace")
+            observer.pytorch.stop()
+            _enabled.remove(self)
+            if caller is not None and not _does_more(caller):
+                observer.hidden.add((file_of(caller.f_code), caller.f_lineno))
+            if not _enabled:
+                hooks.remove()
+            native.disable(observer.tracer)

@@ -1,0 +1,101 @@
+"""Watches a few of PyTorch's functions: for backward passes, and for layers to give hints on."""
+
+import importlib
+import sys
+from types import FrameType
+from typing import Any
+
+from ridgeline._profiler.native import native
+
+_AUTOGRAD = "torch.autograd.graph"
+_RUN_BACKWARD = "_engine_run_backward"
+_UNNUMBERED = 2**64 - 1
+_WATCHED = {
+    (_AUTOGRAD, _RUN_BACKWARD),
+    ("torch.nn.modules.batchnorm", "_BatchNorm.forward"),
+    ("torch.nn.modules.instancenorm", "_InstanceNorm.forward"),
+    ("torch.nn.modules.normalization", "GroupNorm.forward"),
+    ("torch.nn.utils.parametrizations", "_WeightNorm.forward"),
+    ("torch.nn.utils.weight_norm", "WeightNorm.__call__"),
+}
+
+
+def _nodes_behind(outputs: Any) -> dict[Any, int]:
+    """With their numbers. One without, which adds into `.grad`, goes with the node before it."""
+    roots = (out.node if isinstance(out, tuple) else out.grad_fn for out in outputs)
+    nodes = [node for node in dict.fromkeys(roots) if node is not None]
+    seen = {None, *nodes}
+    for node in nodes:
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
+    numbers = {node: node._sequence_nr() for node in nodes}
+    return {node: number for node, number in numbers.items() if number != _UNNUMBERED}
+
+
+def _is_compiling() -> bool:
+    compiled_autograd = sys.modules.get("torch._dynamo.compiled_autograd")
+    if getattr(compiled_autograd, "compiled_autograd_enabled", False):
+        return True
+    guards = sys.modules.get("torch._guards")
+    return guards is not None and guards.TracingContext.try_get() is not None
+
+
+def _replaceable_name(layer: Any) -> str | None:
+    if type(layer).__name__.endswith("WeightNorm"):
+        return "weight norm" if type(layer).__module__.startswith("torch.") else None
+    try:
+        swap = importlib.import_module("ridgeline._accelerate.swap")
+    except ImportError:  # built without PyTorch, or this one is too old
+        return None
+    return type(layer).__name__ if swap.obstacle(layer) is None else None
+
+
+class Watcher:
+    def __init__(self, tracer: object) -> None:
+        self.hints: dict[tuple[str, int], dict[type, str]] = {}
+        self.warnings: list[str] = []
+        self._tracer = tracer
+        self._passes: dict[FrameType, tuple[object, list[Any]]] = {}
+        self._counts_nodes = False
+
+    def look_for_autograd(self) -> None:
+        if self._counts_nodes or _AUTOGRAD not in sys.modules:
+            return
+        self._counts_nodes = True
+        if not native.count_nodes():
+            self.warnings.append("Backward time is on the calling line: this PyTorch is unknown")
+
+    def watches(self, module: str, function: str) -> bool:
+        self.look_for_autograd()
+        return (module, function) in _WATCHED
+
+    def entered(self, frame: FrameType) -> None:
+        code = frame.f_code
+        first_argument = frame.f_locals[code.co_varnames[0]]
+        if code.co_name != _RUN_BACKWARD:
+            self._hint_at(first_argument)
+        elif not _is_compiling():
+            nodes = _nodes_behind(first_argument)
+            run, hooks = native.begin_backward(self._tracer, list(nodes.values()))
+            handles = [node.register_prehook(hook) for node, hook in zip(nodes, hooks, strict=True)]
+            self._passes[frame] = run, handles
+
+    def left(self, frame: FrameType) -> None:
+        if (found := self._passes.pop(frame, None)) is not None:
+            run, handles = found
+            native.end_backward(run)
+            for handle in handles:
+                handle.remove()
+
+    def stop(self) -> None:
+        for frame in list(self._passes):
+            self.left(frame)
+
+    def _hint_at(self, layer: object) -> None:
+        place = native.current_line(self._tracer)
+        if place is None or type(layer) in self.hints.get(place, ()):
+            return
+        if (name := _replaceable_name(layer)) is not None:
+            self.hints.setdefault(place, {})[type(layer)] = name

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <vector>
+
+namespace ridgeline::profiler {
+
+/// The last `kCapacity` values. It takes all of its memory with the first.
+template <class T, std::size_t kCapacity>
+class Ring {
+ public:
+  void push(const T& value) {
+    values_.resize(kCapacity);
+    values_[pushed_++ % kCapacity] = value;
+  }
+
+  std::size_t size() const { return std::min(pushed_, kCapacity); }
+
+  /// The newest has age zero.
+  T& at_age(std::size_t age) { return values_[(pushed_ - 1 - age) % kCapacity]; }
+
+ private:
+  std::vector<T> values_;
+  std::size_t pushed_ = 0;
+};
+
+}  // namespace ridgeline::profiler

@@ -1,0 +1,120 @@
+"""`ridgeline profile` and `%%ridgeline`."""
+
+import signal
+
+import pytest
+
+from profiles import python, write
+from ridgeline.profiler import Report
+
+PROFILE = ("-m", "ridgeline", "profile")
+DESCRIBE = """\
+    import os, pickle, sys
+    import __main__, sibling
+    class Own: pass
+    pickle.dumps(Own())
+    print(sys.argv, sys.path[0], __name__, __file__, __package__, vars(__main__) is globals())
+    os.chdir("/")
+    """
+
+
+def lines_in(path):
+    return {line.source.strip(): line for line in Report.load(path).lines}
+
+
+@pytest.mark.parametrize("program", [["app/script.py"], ["app"], ["-m", "module"]])
+def test_it_runs_a_program_as_python_does(tmp_path, program):
+    for name in ("app/script.py", "app/__main__.py", "module.py"):
+        write(tmp_path / name, DESCRIBE)
+        write((tmp_path / name).with_name("sibling.py"), "imported = True\n")
+    arguments = [*program, "--json", "theirs", "-m", "--", "--h"]
+    expected = python(*arguments, cwd=tmp_path).stdout
+    found = python(*PROFILE, "--json", "p.json", "--html", "p.html", *arguments, cwd=tmp_path)
+    assert found.stdout.startswith(f"{expected}Hottest lines")
+    assert lines_in(tmp_path / "p.json")["imported = True"].hits == 1
+    assert "pickle.dumps" in (tmp_path / "p.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("sys.exit(3)", 3),
+        ("sys.exit('a message')", 1),
+        ("import missing_module", 1),
+        ("os.kill(os.getpid(), 2); time.sleep(9)", -signal.SIGINT),
+    ],
+)
+def test_it_reports_however_the_program_ends(tmp_path, ending, status):
+    handler = "signal.signal(2, signal.default_int_handler)"
+    script = write(tmp_path / "script.py", f"import os, signal, sys, time\n{handler}\n{ending}\n")
+    plain, profiled = (python(*start, script, check=False) for start in ((), PROFILE))
+    assert profiled.returncode == plain.returncode == status
+    assert profiled.stderr == plain.stderr
+    assert ending in profiled.stdout
+
+
+def test_it_waits_for_threads_and_children_stay_quiet(tmp_path):
+    script = """\
+        import multiprocessing, os, sys, threading, time
+        def late():
+            time.sleep(0.2)
+            finished = True
+        def square(x):
+            return x * x
+        if __name__ == "__main__":
+            if os.fork() == 0:
+                sys.exit()
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                assert pool.map(square, [3]) == [9]
+            threading.Thread(target=late).start()
+        """
+    done = python(*PROFILE, "--json", tmp_path / "p.json", write(tmp_path / "script.py", script))
+    assert done.stdout.count("Hottest lines") == 1
+    assert "finished = True" in lines_in(tmp_path / "p.json")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name a script"),
+        (["missing.py"], "there is no file missing.py"),
+        (["--json", "missing/p.json", "script.py"], "--json: must name a file"),
+        (["--include", "no_such_thing", "script.py"], "is no package, file or folder"),
+    ],
+)
+def test_it_refuses_before_it_runs(tmp_path, arguments, message):
+    write(tmp_path / "script.py", "print('ran')")
+    done = python(*PROFILE, *arguments, cwd=tmp_path, check=False)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+def test_each_rank_writes_its_own_file(tmp_path):
+    pytest.importorskip("torch")
+    write(tmp_path / "script.py", "import os\nfor _ in range(int(os.environ['RANK'])):\n  pass\n")
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone")
+    local = "--local-addr=127.0.0.1"
+    python(*torchrun, local, *PROFILE, "--json", "p.json", "script.py", cwd=tmp_path)
+    assert ["pass" in lines_in(tmp_path / f"p.rank{rank}.json") for rank in (0, 1)] == [False, True]
+
+
+def test_the_cell_magic(tmp_path):
+    pytest.importorskip("IPython")
+    script = """\
+        from IPython import InteractiveShell
+        shell = InteractiveShell.instance()
+        shell.run_cell("%load_ext ridgeline")
+        shell.run_cell("def double(x):\\n    return 2 * x")
+        cell = shell.run_cell("%%ridgeline --json p.json\\nkept = double(3)\\nkept + 1")
+        assert (cell.result, shell.user_ns["kept"]) == (7, 6)
+        assert isinstance(shell.run_cell("%%ridgeline\\n1 / 0").error_in_exec, ZeroDivisionError)
+        assert not shell.run_cell("%%ridgeline --wrong\\npass").success
+        """
+    done = python(write(tmp_path / "script.py", script), cwd=tmp_path, IPYTHONDIR=str(tmp_path))
+    assert done.stdout.count("Hottest lines") == 2
+    lines = lines_in(tmp_path / "p.json")
+    assert {text: s.line for text, s in lines.items()} == {
+        "return 2 * x": 2,
+        "kept = double(3)": 2,
+        "kept + 1": 3,
+    }
