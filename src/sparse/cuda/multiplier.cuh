@@ -55,9 +55,9 @@ class Multiplier : Schedule {
 #pragma unroll 1
       for (int level = 0; level < left; ++level) multiply<1>(level);
     }
-    __syncwarp();  // one lane frees the stage for all, whose reads of the codes must come first
-    const int lane = thread_ % cuda::kWarp;
-    if (lane < plan_.sharers) emptied().arrive_in(split_ + lane);
+    // Each lane has read codes from this block's stage. Only the tensor cores read what is shared.
+    emptied().arrive_in(split_ + sharer_);
+    if (plan_.sharers > 1 && thread_ % cuda::kWarp == 0) emptied().arrive_in(1 - sharer_);
     next_stage();
   }
 

@@ -35,8 +35,9 @@ class Schedule {
 
     if (threadIdx.x < kMaxStages) {
       signals().filled[threadIdx.x].expect(1);
+      // This block's computing threads, and a lane from each of the other sharer's warps.
       signals().emptied[threadIdx.x].expect(kernel.computing_threads() / cuda::kWarp *
-                                            plan.sharers);
+                                            (cuda::kWarp + plan.sharers - 1));
       if (threadIdx.x == 0) signals().partial_sums.expect(1);
       cuda::publish_signals();
     }
