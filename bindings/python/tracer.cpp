@@ -9,6 +9,8 @@ using profiler::Timeline;
 
 // CO_GENERATOR, CO_COROUTINE and CO_ASYNC_GENERATOR, which the limited API leaves out.
 constexpr int kResumableFlags = 0x20 | 0x80 | 0x200;
+// One line may run a whole model, of several kinds of layer.
+constexpr int kSamplesPerLine = 64;
 
 PyObject* or_current(PyObject* frame) {
   return frame != nullptr ? frame : reinterpret_cast<PyObject*>(PyEval_GetFrame());
@@ -28,8 +30,9 @@ void Tracer::disable() {
 
 bool Tracer::enter(PyObject* code, PyObject* frame) {
   Code& known = find(code, frame);
-  if (known.watched) tell("entered", frame);
-  if (known.file.get() == nullptr) return known.watched;
+  if (known.watch == Watch::at_first) sample(known, frame);
+  if (known.watch == Watch::always) tell("entered", frame);
+  if (known.file.get() == nullptr) return known.watch != Watch::never;
 
   Site resumes = kNoSite;
   if (known.resumable) {
@@ -53,8 +56,8 @@ bool Tracer::leave(PyObject* code, PyObject* frame) {
   const Code& known = find(code, frame);
   const bool followed = known.file.get() != nullptr;
   if (Timeline* timeline = followed ? recorder_.timeline() : nullptr) timeline->leave(code);
-  if (known.watched) tell("left", frame);
-  return followed || known.watched;
+  if (known.watch == Watch::always) tell("left", frame);
+  return followed || known.watch == Watch::always;
 }
 
 Ref Tracer::current_line() {
@@ -87,9 +90,9 @@ Tracer::Code Tracer::describe(PyObject* code, PyObject* frame) {
   const Ref verdict = tell("classify", frame);
   if (verdict.get() == Py_None) return {};
   PyObject* file = nullptr;
-  int watched = 0;
-  if (PyArg_ParseTuple(verdict.get(), "Op", &file, &watched) == 0) throw Raised{};
-  Code known{Ref(PyWeakref_NewRef(code, nullptr)), {}, watched != 0};
+  int watch = 0;
+  if (PyArg_ParseTuple(verdict.get(), "Oi", &file, &watch) == 0) throw Raised{};
+  Code known{Ref(PyWeakref_NewRef(code, nullptr)), {}, static_cast<Watch>(watch)};
   if (file == Py_None) return known;
 
   const std::string name = to_string(attribute(code, "co_name").get());
@@ -112,6 +115,15 @@ Site Tracer::site_of(Code& code, int line) {
   code.sites[index] = site;
   places_.try_emplace(site, Ref(Py_BuildValue("Oi", code.file.get(), line)));
   return site;
+}
+
+void Tracer::sample(Code& code, PyObject* frame) {
+  Timeline* timeline = recorder_.timeline();
+  if (timeline == nullptr) return;
+  int& taken = code.samples[timeline->innermost()];
+  if (taken == kSamplesPerLine) return;
+  ++taken;
+  tell("sampled", frame);
 }
 
 // Other threads run meanwhile, and one of them may disable the profile.

@@ -13,8 +13,16 @@ namespace ridgeline::python {
 /// the current one, which is then only made if it is needed.
 class Tracer {
  public:
+  enum class Watch : std::uint8_t {
+    never,
+    /// `observer.sampled(frame)` on the first calls from each line.
+    at_first,
+    /// `observer.entered(frame)` and `.left(frame)` on every call.
+    always
+  };
+
   /// `observer.classify(frame)` is asked once per code object. It returns the file's name if its
-  /// lines are followed, and whether `observer.entered(frame)` and `.left(frame)` are wanted.
+  /// lines are followed, and a `Watch`.
   void enable(Ref observer, const std::vector<std::string>& cupti_paths);
   void disable();
 
@@ -35,18 +43,20 @@ class Tracer {
   struct Code {
     Ref weak;  // a later code object may get the same address
     Ref file;  // null if it is not followed
-    bool watched = false;
+    Watch watch = Watch::never;
     std::string function{};
     int first_line = 0;
     /// A lambda or a comprehension: its first line belongs to the statement around it.
     bool anonymous = false;
     bool resumable = false;
     std::vector<profiler::Site> sites{};  // from the first line on
+    std::unordered_map<profiler::Site, int> samples{};
   };
 
   Code& find(PyObject* code, PyObject* frame);
   Code describe(PyObject* code, PyObject* frame);
   profiler::Site site_of(Code& code, int line);
+  void sample(Code& code, PyObject* frame);
   Ref tell(const char* method, PyObject* frame);
 
   profiler::Recorder recorder_;

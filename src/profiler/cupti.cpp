@@ -16,6 +16,8 @@ namespace ridgeline::profiler::cupti {
 namespace {
 
 constexpr std::size_t kBufferBytes = 1 << 20;
+// Attaching takes about 15 ms, which sections that follow each other more closely pay only once.
+constexpr std::int64_t kLoopPauseNs = 1'000'000'000;
 // Plain KERNEL would make kernels run one at a time.
 constexpr CUpti_ActivityKind kKinds[] = {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL,
                                          CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2,
@@ -39,6 +41,10 @@ struct Session {
   CUpti_SubscriberHandle subscriber = nullptr;
   std::vector<Call> calls;  // by callback id
   std::atomic<int> captures = 0;
+  std::atomic<int> buffers_out = 0;
+  std::atomic<bool> has_records = false;  // in this section
+  bool attached = false, in_a_loop = false;
+  std::int64_t stopped_ns = 0;
   std::mutex mutex;
   std::set<CUcontext> contexts;  // that have launched anything
 };
@@ -110,6 +116,7 @@ void CUPTIAPI lend_buffer(std::uint8_t** buffer, std::size_t* bytes, std::size_t
   *buffer = static_cast<std::uint8_t*>(std::calloc(kBufferBytes, 1));
   *bytes = *buffer == nullptr ? 0 : kBufferBytes;
   *max_records = 0;
+  session().buffers_out += *buffer != nullptr;
 }
 
 template <class Record>
@@ -133,6 +140,8 @@ void CUPTIAPI take_buffer(CUcontext context, std::uint32_t stream, std::uint8_t*
   std::size_t dropped = 0;
   RIDGELINE_CUPTI(cuptiActivityGetNumDroppedRecords)(context, stream, &dropped);
   deliver(records, static_cast<std::int64_t>(dropped));
+  if (!records.empty()) session().has_records = true;
+  session().buffers_out -= 1;
 }
 
 std::vector<Call> list_calls() {
@@ -149,15 +158,41 @@ std::vector<Call> list_calls() {
 void subscribe(Session& own) {
   if (own.calls.empty()) own.calls = list_calls();
   own.captures = 0;
+  own.has_records = false;
+  own.in_a_loop = now_ns() - own.stopped_ns < kLoopPauseNs;
   CUpti_SubscriberHandle subscriber = nullptr;
   check(RIDGELINE_CUPTI(cuptiSubscribe)(&subscriber, on_call, nullptr));
   own.subscriber = subscriber;
+  own.attached = true;
   for (CUpti_CallbackId id = 0; id < own.calls.size(); ++id) {
     if (own.calls[id] == Call::other) continue;
     check(RIDGELINE_CUPTI(cuptiEnableCallback)(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, id));
   }
   check(RIDGELINE_CUPTI(cuptiActivityRegisterCallbacks)(lend_buffer, take_buffer));
   for (const CUpti_ActivityKind kind : kKinds) check(RIDGELINE_CUPTI(cuptiActivityEnable)(kind));
+}
+
+// An attached CUPTI slows every CUDA call, subscriber or not. All records must have come.
+void detach() {
+  Session& own = session();
+  thread_local bool finalizes = false;
+  // The one safe place with other threads about is the end of a CUDA call.
+  const auto finalize = [](void*, CUpti_CallbackDomain, CUpti_CallbackId, const void* data) {
+    if (static_cast<const CUpti_CallbackData*>(data)->callbackSite != CUPTI_API_EXIT) return;
+    if (finalizes && RIDGELINE_CUPTI(cuptiFinalize)() == CUPTI_SUCCESS) session().attached = false;
+  };
+  CUpti_SubscriberHandle subscriber = nullptr;
+  if (!own.attached || own.captures > 0 ||
+      RIDGELINE_CUPTI(cuptiSubscribe)(&subscriber, finalize, nullptr) != CUPTI_SUCCESS) {
+    return;  // or it is another profiler's by now
+  }
+  RIDGELINE_CUPTI(cuptiEnableCallback)(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API,
+                                       CUPTI_DRIVER_TRACE_CBID_cuDeviceGetCount);
+  int devices = 0;
+  finalizes = true;
+  RIDGELINE_DRIVER(cuDeviceGetCount)(&devices);
+  finalizes = false;
+  if (own.attached) RIDGELINE_CUPTI(cuptiUnsubscribe)(subscriber);
 }
 
 bool is_usable() { return session().library != nullptr && session().process == getpid(); }
@@ -179,15 +214,21 @@ std::string start(const std::vector<std::string>& paths) {
 }
 
 void stop() {
-  if (!is_usable() || session().subscriber == nullptr) return;
+  Session& own = session();
+  if (!is_usable() || own.subscriber == nullptr) return;
   for (const CUpti_ActivityKind kind : kKinds) RIDGELINE_CUPTI(cuptiActivityDisable)(kind);
   // Without waiting. The next profiler would get what is left in the buffers.
   RIDGELINE_CUPTI(cuptiActivityFlushAll)(0);
-  RIDGELINE_CUPTI(cuptiUnsubscribe)(std::exchange(session().subscriber, nullptr));
+  RIDGELINE_CUPTI(cuptiUnsubscribe)(std::exchange(own.subscriber, nullptr));
+  // Where the host is what limits a program, the device has caught up. Elsewhere, the cost is
+  // hidden.
+  if (own.buffers_out > 0) RIDGELINE_CUPTI(cuptiActivityFlushAll)(0);
+  if (own.has_records && own.buffers_out == 0 && !own.in_a_loop) detach();
+  own.stopped_ns = now_ns();
 }
 
 void wait_for_records() {
-  if (!is_usable()) return;
+  if (!is_usable() || !session().attached) return;
   const std::set<CUcontext> contexts = [] {
     const std::scoped_lock lock(session().mutex);
     return session().contexts;
@@ -200,6 +241,7 @@ void wait_for_records() {
   // Forcing would spoil the unfinished records of a profile that is still enabled.
   const bool idle = session().subscriber == nullptr;
   RIDGELINE_CUPTI(cuptiActivityFlushAll)(idle ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
+  if (idle) detach();
 }
 
 }  // namespace ridgeline::profiler::cupti

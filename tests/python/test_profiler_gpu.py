@@ -81,6 +81,26 @@ def test_threads_and_streams(x):
     assert_complete(profile)
 
 
+def test_profiles_come_and_go_while_another_thread_launches(x):
+    stop = threading.Event()
+
+    def launch():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            while not stop.is_set():
+                x[:8].neg().sum().item()
+
+    thread = threading.Thread(target=launch)
+    thread.start()
+    try:
+        for _ in range(30):
+            with LineProfile() as profile:
+                x.abs()
+            assert row(profile, "x.abs").gpu_ns > 0
+    finally:
+        stop.set()
+        thread.join()
+
+
 def test_overlapping_profiles_keep_to_their_own_launches(x):
     first, second = LineProfile(), LineProfile()
     first.enable()

@@ -1,8 +1,8 @@
 """Backward time, hints and compiled code, on either device, and `compat.ScriptProfile`."""
 
 import copy
-import gc
 import re
+import resource
 import time
 from pathlib import Path
 
@@ -170,18 +170,16 @@ def test_a_compiled_model_is_on_the_calling_line(device, warm):
 
 def test_memory_follows_lines_and_not_steps(device):
     x = torch.ones(4, device=device, requires_grad=True)
-
-    def resident_mb_after(steps):
-        with profile:
+    steps = 25_000 if device == "cuda" else 5000  # the first half fills CUPTI's buffers
+    resident_mb = []
+    with LineProfile() as profile:
+        for _ in range(2):
             for _ in range(steps):
-                (x * 2).sin().sum().backward()
-        profile.stats()
-        gc.collect()
-        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
-
-    profile = LineProfile()
-    assert -resident_mb_after(3000) + resident_mb_after(30_000) < 3
-    assert row(profile, "(x * 2)").hits == 33_000
+                (x * 2).sin().cos().sum().backward()
+            pages = int(Path("/proc/self/statm").read_text().split()[1])
+            resident_mb.append(pages * resource.getpagesize() / 1e6)
+    assert resident_mb[1] - resident_mb[0] < (3 if device == "cuda" else 0.5)
+    assert row(profile, "(x * 2)").hits == 2 * steps
 
 
 def test_pytorch_imported_under_the_profile(tmp_path):

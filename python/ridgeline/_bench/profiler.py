@@ -18,6 +18,7 @@ from ridgeline._bench.result import OURS, Result, Workload
 from ridgeline.profiler import LineProfile, Report
 
 _ITERATIONS, _LINES_AN_ITERATION = 100_000, 3
+_ROUNDS = 15
 _PEER = "torch.profiler"
 
 
@@ -68,10 +69,12 @@ class _Training:
         for _ in range(steps):
             self.trainer.step()
 
-    def step_ms(self) -> float:
+    def step_ms(self, rounds: int = _ROUNDS) -> float:
         """The mean within a round, which counts work that a profiler does only now and then."""
-        rounds = (timing.wall_seconds(lambda: self.run(self.steps), self.device) for _ in range(5))
-        return statistics.median(rounds) / self.steps * 1e3
+        times = (
+            timing.wall_seconds(lambda: self.run(self.steps), self.device) for _ in range(rounds)
+        )
+        return statistics.median(times) / self.steps * 1e3
 
     def ours(self) -> LineProfile:
         return LineProfile(["torchvision", Trainer])
@@ -79,7 +82,7 @@ class _Training:
     def report_after(self, steps: int) -> tuple[Report, float, float]:
         """Also the milliseconds to make and print it, and the process's memory."""
         milliseconds = []
-        for _ in range(5):
+        for _ in range(3):
             with self.ours() as profile:
                 timing.wall_seconds(lambda: self.run(steps), self.device)
             start = time.perf_counter()
@@ -107,7 +110,7 @@ def _measure_training(name: str, device: torch.device) -> Result:
     _, long_ms, long_mb = training.report_after(10 * training.steps)
 
     with torch.profiler.profile(with_stack=True):
-        peer_ms = training.step_ms()
+        peer_ms = training.step_ms(3)
     with torch.profiler.profile(with_stack=True) as peer:
         timing.wall_seconds(lambda: training.run(training.steps), device)
     extras = {

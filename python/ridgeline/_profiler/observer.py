@@ -18,21 +18,22 @@ class Observer:
         self.scope = scope
         self.pytorch = Watcher(self.tracer)
         self.entered, self.left = self.pytorch.entered, self.pytorch.left
+        self.sampled = self.pytorch.sampled
         self.hidden: set[tuple[str, int]] = set()
         """The lines that only stop the profile."""
         self.warnings: list[str] = []
         self._texts: dict[str, list[str]] = {}
 
-    def classify(self, frame: FrameType) -> tuple[str | None, bool]:
+    def classify(self, frame: FrameType) -> tuple[str | None, int]:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        watched = self.pytorch.watches(module, code.co_qualname)
+        watch = self.pytorch.watch_for(module, code.co_qualname)
         if not self.scope.follows(frame, module):
-            return None, watched
+            return None, watch
         file = file_of(code)
         if file not in self._texts:  # now, since it may be edited before the report
             linecache.checkcache(code.co_filename)
             self._texts[file] = linecache.getlines(code.co_filename, frame.f_globals)
-        return file, watched
+        return file, watch
 
     def report(self) -> Report:
         rows, gpu_ns_without_line, warnings = native.stats(self.tracer)

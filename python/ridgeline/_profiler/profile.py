@@ -38,7 +38,7 @@ def _callers_frame() -> FrameType | None:
 def _does_more(frame: FrameType) -> bool:
     """Whether the line that switches a profile has other work, as in `with profile: step()`."""
     source = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-    return re.match(r"[^#]*[;:]\s*[^\s#]", source) is not None
+    return re.match(r"[^#]*[,;:]\s*[^\s#]", source) is not None
 
 
 def _forget_parent() -> None:

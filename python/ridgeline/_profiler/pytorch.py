@@ -8,30 +8,34 @@ from typing import Any
 from ridgeline._profiler.native import native
 
 _AUTOGRAD = "torch.autograd.graph"
-_RUN_BACKWARD = "_engine_run_backward"
 _UNNUMBERED = 2**64 - 1
+_NEVER, _AT_FIRST, _ALWAYS = range(3)  # as in the native tracer
 _WATCHED = {
-    (_AUTOGRAD, _RUN_BACKWARD),
-    ("torch.nn.modules.batchnorm", "_BatchNorm.forward"),
-    ("torch.nn.modules.instancenorm", "_InstanceNorm.forward"),
-    ("torch.nn.modules.normalization", "GroupNorm.forward"),
-    ("torch.nn.utils.parametrizations", "_WeightNorm.forward"),
-    ("torch.nn.utils.weight_norm", "WeightNorm.__call__"),
+    (_AUTOGRAD, "_engine_run_backward"): _ALWAYS,
+    ("torch.nn.modules.batchnorm", "_BatchNorm.forward"): _AT_FIRST,
+    ("torch.nn.modules.instancenorm", "_InstanceNorm.forward"): _AT_FIRST,
+    ("torch.nn.modules.normalization", "GroupNorm.forward"): _AT_FIRST,
+    ("torch.nn.utils.parametrizations", "_WeightNorm.forward"): _AT_FIRST,
+    ("torch.nn.utils.weight_norm", "WeightNorm.__call__"): _AT_FIRST,
 }
+
+
+def _first_argument(frame: FrameType) -> Any:
+    return frame.f_locals[frame.f_code.co_varnames[0]]
 
 
 def _nodes_behind(outputs: Any) -> dict[Any, int]:
     """With their numbers. One without, which adds into `.grad`, goes with the node before it."""
-    roots = (out.node if isinstance(out, tuple) else out.grad_fn for out in outputs)
-    nodes = [node for node in dict.fromkeys(roots) if node is not None]
-    seen = {None, *nodes}
-    for node in nodes:
-        for earlier, _ in node.next_functions:
-            if earlier not in seen:
-                seen.add(earlier)
-                nodes.append(earlier)
-    numbers = {node: node._sequence_nr() for node in nodes}
-    return {node: number for node, number in numbers.items() if number != _UNNUMBERED}
+    numbers: dict[Any, int] = {}
+    edges = [(out.node if isinstance(out, tuple) else out.grad_fn, 0) for out in outputs]
+    while edges:
+        node = edges.pop()[0]
+        if node is None or node in numbers:
+            continue
+        if (number := node._sequence_nr()) != _UNNUMBERED:
+            numbers[node] = number
+        edges += node.next_functions
+    return numbers
 
 
 def _is_compiling() -> bool:
@@ -67,20 +71,26 @@ class Watcher:
         if not native.count_nodes():
             self.warnings.append("Backward time is on the calling line: this PyTorch is unknown")
 
-    def watches(self, module: str, function: str) -> bool:
+    def watch_for(self, module: str, function: str) -> int:
         self.look_for_autograd()
-        return (module, function) in _WATCHED
+        return _WATCHED.get((module, function), _NEVER)
+
+    def sampled(self, frame: FrameType) -> None:
+        """A layer is about to run."""
+        layer, place = _first_argument(frame), native.current_line(self._tracer)
+        if place is None or type(layer) in self.hints.get(place, ()):
+            return
+        if (name := _replaceable_name(layer)) is not None:
+            self.hints.setdefault(place, {})[type(layer)] = name
 
     def entered(self, frame: FrameType) -> None:
-        code = frame.f_code
-        first_argument = frame.f_locals[code.co_varnames[0]]
-        if code.co_name != _RUN_BACKWARD:
-            self._hint_at(first_argument)
-        elif not _is_compiling():
-            nodes = _nodes_behind(first_argument)
-            run, hooks = native.begin_backward(self._tracer, list(nodes.values()))
-            handles = [node.register_prehook(hook) for node, hook in zip(nodes, hooks, strict=True)]
-            self._passes[frame] = run, handles
+        """A backward pass is about to run."""
+        if _is_compiling():
+            return
+        nodes = _nodes_behind(_first_argument(frame))
+        run, hooks = native.begin_backward(self._tracer, list(nodes.values()))
+        handles = [node.register_prehook(hook) for node, hook in zip(nodes, hooks, strict=True)]
+        self._passes[frame] = run, handles
 
     def left(self, frame: FrameType) -> None:
         if (found := self._passes.pop(frame, None)) is not None:
@@ -92,10 +102,3 @@ class Watcher:
     def stop(self) -> None:
         for frame in list(self._passes):
             self.left(frame)
-
-    def _hint_at(self, layer: object) -> None:
-        place = native.current_line(self._tracer)
-        if place is None or type(layer) in self.hints.get(place, ()):
-            return
-        if (name := _replaceable_name(layer)) is not None:
-            self.hints.setdefault(place, {})[type(layer)] = name
