@@ -61,6 +61,16 @@ inline Ref from_string(const std::string& text) {
   return Ref(PyUnicode_DecodeFSDefault(text.c_str()));
 }
 
+/// Clears the error, and describes it.
+inline std::string take_error() {
+  PyObject *type = nullptr, *value = nullptr, *traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyObject* text = PyObject_ASCII(value);
+  PyErr_Clear();
+  for (PyObject* part : {type, value, traceback}) Py_XDECREF(part);
+  return text == nullptr ? "an unprintable error" : to_string(Ref(text).get());
+}
+
 template <class Convert>
 auto to_vector(PyObject* list, Convert convert) {
   if (PyList_Size(list) < 0) throw Raised{};

@@ -18,7 +18,7 @@ struct State {
   std::vector<SharedTracer> enabled;
   /// `sys.monitoring.DISABLE`; or on 3.11, what takes the hook off a thread.
   Ref dismissal;
-  Ref trace;
+  Ref trace, join_thread;
   /// The number that this thread's next autograd node will get.
   std::uint64_t (*next_node)() = nullptr;
 };
@@ -27,6 +27,11 @@ struct State {
 State& state() {
   static auto* const only = new State;
   return *only;
+}
+
+template <class Function>
+Function* symbol(void* library, const char* name) {
+  return reinterpret_cast<Function*>(dlsym(library, name));
 }
 
 // Charges the autograd nodes that this thread has made since its last event to its current line.
@@ -86,6 +91,30 @@ Ref trace(PyObject* /*module*/, Arguments args) {
   return wanted && event == 'c' ? own.trace : none();
 }
 
+// Python 3.11 has no public way to hook another thread, but its private ones no longer change.
+// This gives each a hook that has it call `join_thread`.
+Ref wake_threads(PyObject* /*module*/, Arguments args) {
+  using Hook = int (*)(PyObject*, PyObject*, int, PyObject*);
+  const Hook wake = [](PyObject*, PyObject* frame, int event, PyObject*) {
+    constexpr int kLineEvent = 2;
+    PyObject* done =
+        PyObject_CallFunction(state().join_thread.get(), "Oi", frame, event == kLineEvent);
+    Py_XDECREF(done);
+    return done == nullptr ? -1 : 0;
+  };
+  using Thread = PyThreadState*;
+  const auto first =
+      symbol<Thread(PyInterpreterState*)>(RTLD_DEFAULT, "PyInterpreterState_ThreadHead");
+  const auto next = symbol<Thread(Thread)>(RTLD_DEFAULT, "PyThreadState_Next");
+  const auto set_hook = symbol<int(Thread, Hook, PyObject*)>(RTLD_DEFAULT, "_PyEval_SetTrace");
+  if (first == nullptr || next == nullptr || set_hook == nullptr) return none();
+  state().join_thread = Ref::to(args[0]);
+  for (Thread thread = first(PyInterpreterState_Get()); thread != nullptr; thread = next(thread)) {
+    if (thread != PyThreadState_Get() && set_hook(thread, wake, nullptr) != 0) throw Raised{};
+  }
+  return none();
+}
+
 Ref set_dismissal(PyObject* module, Arguments args) {
   state().dismissal = Ref::to(args[0]);
   state().trace = attribute(module, "trace");
@@ -116,16 +145,19 @@ Ref join(PyObject* /*module*/, Arguments args) {
   return none();
 }
 
+// For a thread whose events have stopped coming: its open lines end at the last one.
+Ref lose_thread(PyObject* /*module*/, Arguments args) {
+  if (Timeline* timeline = unbox<SharedTracer>(args[0])->recorder().timeline())
+    timeline->discount(0);
+  return none();
+}
+
 Ref current_line(PyObject* /*module*/, Arguments args) {
   return unbox<SharedTracer>(args[0])->current_line();
 }
 
 Ref stats(PyObject* /*module*/, Arguments args) {
-  profiler::Recorder& recorder = unbox<SharedTracer>(args[0])->recorder();
-  const ProfileStats found = [&] {
-    const Unlocked unlocked;
-    return recorder.stats();
-  }();
+  const ProfileStats found = unbox<SharedTracer>(args[0])->stats();
   const Ref lines = from_vector(found.lines, [](const LineStats& line) {
     return Ref(Py_BuildValue("OiO(LLLLLL)", from_string(line.file).get(), line.line,
                              from_string(line.function).get(), line.hits, line.time_ns,
@@ -138,8 +170,7 @@ Ref stats(PyObject* /*module*/, Arguments args) {
 // PyTorch has no stable name for the counter, and reading it from Python costs more than a line.
 Ref count_nodes(PyObject* /*module*/, Arguments /*args*/) {
   if (void* torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)) {
-    void* peek = dlsym(torch, "_ZN2at15sequence_number4peekEv");
-    state().next_node = reinterpret_cast<std::uint64_t (*)()>(peek);
+    state().next_node = symbol<std::uint64_t()>(torch, "_ZN2at15sequence_number4peekEv");
   }
   return Ref(PyBool_FromLong(state().next_node != nullptr));
 }
@@ -202,6 +233,8 @@ PyMODINIT_FUNC PyInit_tracing() {
                                     function<on_frame<&Tracer::leave, false>>("on_unwind"),
                                     function<on_line>("on_line"),
                                     function<trace>("trace"),
+                                    function<wake_threads>("wake_threads"),
+                                    function<lose_thread>("lose_thread"),
                                     function<set_dismissal>("set_dismissal"),
                                     function<new_tracer>("new_tracer"),
                                     function<enable>("enable"),

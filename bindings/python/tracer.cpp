@@ -20,12 +20,24 @@ PyObject* or_current(PyObject* frame) {
 
 void Tracer::enable(Ref observer, const std::vector<std::string>& cupti_paths) {
   observer_ = std::move(observer);
+  const Unlocked unlocked;  // another profile may be waiting for the device
   recorder_.enable(cupti_paths);
 }
 
 void Tracer::disable() {
-  recorder_.disable();
   observer_ = {};
+  const Unlocked unlocked;
+  recorder_.disable();
+}
+
+ProfileStats Tracer::stats() {
+  ProfileStats found = [this] {
+    const Unlocked unlocked;
+    return recorder_.stats();
+  }();
+  std::ranges::copy(origins_.doubts(), std::back_inserter(found.warnings));
+  if (!first_error_.empty()) found.warnings.push_back("Some figures are missing: " + first_error_);
+  return found;
 }
 
 bool Tracer::enter(PyObject* code, PyObject* frame) {
@@ -47,8 +59,10 @@ bool Tracer::line(PyObject* code, PyObject* frame, int line) {
   Code& known = find(code, frame);
   if (known.file.get() == nullptr) return false;
   const Site site = site_of(known, line);
-  const bool counts = !known.anonymous || line != known.first_line;
-  if (Timeline* timeline = recorder_.timeline()) timeline->hit(code, site, counts);
+  Timeline* timeline = recorder_.timeline();
+  if (timeline == nullptr) return true;
+  const bool shares_line = known.anonymous && line == known.first_line;
+  timeline->hit(code, site, !shares_line || (known.lambda && timeline->innermost() != site));
   return true;
 }
 
@@ -100,6 +114,7 @@ Tracer::Code Tracer::describe(PyObject* code, PyObject* frame) {
   known.function = to_string(attribute(code, "co_qualname").get());
   known.first_line = to_integer(attribute(code, "co_firstlineno").get());
   known.anonymous = name.starts_with('<') && name != "<module>";
+  known.lambda = name == "<lambda>";
   known.resumable = (to_integer(attribute(code, "co_flags").get()) & kResumableFlags) != 0;
   return known;
 }
@@ -131,9 +146,13 @@ Ref Tracer::tell(const char* method, PyObject* frame) {
   const Ref observer = observer_;
   if (observer.get() == nullptr) return none();
   const std::int64_t began = profiler::now_ns();
-  Ref answer(PyObject_CallMethod(observer.get(), method, "(O)", or_current(frame)));
+  PyObject* answer = PyObject_CallMethod(observer.get(), method, "(O)", or_current(frame));
   if (Timeline* timeline = recorder_.timeline()) timeline->discount(began);
-  return answer;
+  if (answer != nullptr || PyErr_ExceptionMatches(PyExc_Exception) == 0) return Ref(answer);
+  // Ctrl-C is the program's, but the profiler's own troubles are not.
+  const std::string error = take_error();
+  if (first_error_.empty()) first_error_ = error;
+  return none();
 }
 
 }  // namespace ridgeline::python

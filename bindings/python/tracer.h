@@ -37,6 +37,9 @@ class Tracer {
   /// Those of unknown origin are the current line's.
   std::vector<profiler::Site> origins_of(std::span<const std::uint64_t> nodes);
 
+  /// Waits for the device, while other threads run.
+  ProfileStats stats();
+
   profiler::Recorder& recorder() { return recorder_; }
 
  private:
@@ -48,6 +51,7 @@ class Tracer {
     int first_line = 0;
     /// A lambda or a comprehension: its first line belongs to the statement around it.
     bool anonymous = false;
+    bool lambda = false;
     bool resumable = false;
     std::vector<profiler::Site> sites{};  // from the first line on
     std::unordered_map<profiler::Site, int> samples{};
@@ -61,6 +65,7 @@ class Tracer {
 
   profiler::Recorder recorder_;
   profiler::Origins origins_;
+  std::string first_error_;
   Ref observer_;  // only while enabled, since it owns the tracer
   std::unordered_map<PyObject*, Code> codes_;
   std::unordered_map<profiler::Site, Ref> places_;

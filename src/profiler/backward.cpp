@@ -11,12 +11,18 @@ void Origins::note(std::uint64_t first, std::uint64_t end, Site site) {
 
 std::vector<Site> Origins::find(std::span<const std::uint64_t> nodes) {
   std::vector<Site> sites(nodes.size(), kNoSite);
-  std::multimap<std::uint64_t, Site*> wanted;
-  for (std::size_t i = 0; i < nodes.size(); ++i) wanted.emplace(nodes[i], &sites[i]);
+  std::map<std::uint64_t, Site*> wanted;
+  std::vector<std::uint64_t> shared;
+  for (std::size_t i = 0; i < nodes.size(); ++i) {
+    if (!wanted.emplace(nodes[i], &sites[i]).second) shared.push_back(nodes[i]);
+  }
+  for (const std::uint64_t number : shared) wanted.erase(number);
+  std::set<std::thread::id> makers;
   const auto claim = [&](const Run& run) {
     auto node = wanted.lower_bound(run.first);
     for (; node != wanted.end() && node->first < run.end; node = wanted.erase(node)) {
       *node->second = run.site;
+      makers.insert(run.thread);
     }
   };
 
@@ -28,6 +34,12 @@ std::vector<Site> Origins::find(std::span<const std::uint64_t> nodes) {
     claim(run);
   }
   for (std::size_t age = 0; age < runs_.size() && !wanted.empty(); ++age) claim(runs_.at_age(age));
+  if (!shared.empty() || makers.size() > 1) {
+    doubts_.insert("Backward time may be on the wrong lines: several threads built one graph");
+  }
+  if (!wanted.empty() && runs_.has_forgotten()) {
+    doubts_.insert("Some backward time is on the calling line: a graph was too long or too old");
+  }
   note(0, 0, kNoSite);
   return sites;
 }

@@ -1,6 +1,7 @@
 // Charges a backward pass to the lines that built its graph.
 #pragma once
 
+#include <set>
 #include <span>
 #include <thread>
 
@@ -16,6 +17,8 @@ class RIDGELINE_API Origins {
   void note(std::uint64_t first, std::uint64_t end, Site site);
   /// The sites of nodes that this thread is about to differentiate.
   std::vector<Site> find(std::span<const std::uint64_t> nodes);
+  /// Why some that it found may be wrong or missing.
+  const std::set<std::string>& doubts() const { return doubts_; }
 
  private:
   struct Run {
@@ -24,6 +27,7 @@ class RIDGELINE_API Origins {
     Site site;
   };
   Ring<Run, 1 << 16> runs_;
+  std::set<std::string> doubts_;
 };
 
 /// Nodes run on several threads, but one at a time, so each one's time ends as the next begins.

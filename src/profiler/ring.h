@@ -16,6 +16,7 @@ class Ring {
   }
 
   std::size_t size() const { return std::min(pushed_, kCapacity); }
+  bool has_forgotten() const { return pushed_ > kCapacity; }
 
   /// The newest has age zero.
   T& at_age(std::size_t age) { return values_[(pushed_ - 1 - age) % kCapacity]; }

@@ -42,6 +42,8 @@ def test_it_runs_a_program_as_python_does(tmp_path, program):
         ("sys.exit('a message')", 1),
         ("import missing_module", 1),
         ("os.kill(os.getpid(), 2); time.sleep(9)", -signal.SIGINT),
+        ("os.kill(os.getpid(), 15); time.sleep(9)", -signal.SIGTERM),
+        ("sys.stdout.close()", 0),
     ],
 )
 def test_it_reports_however_the_program_ends(tmp_path, ending, status):
@@ -51,6 +53,11 @@ def test_it_reports_however_the_program_ends(tmp_path, ending, status):
     assert profiled.returncode == plain.returncode == status
     assert profiled.stderr == plain.stderr
     assert ending in profiled.stdout
+
+
+def test_a_terminal_that_cannot_show_the_source(tmp_path):
+    script = write(tmp_path / "script.py", "name = '山'\n")
+    assert "name = '\\u5c71'" in python(*PROFILE, script, PYTHONIOENCODING="ascii").stdout
 
 
 def test_it_waits_for_threads_and_children_stay_quiet(tmp_path):
@@ -105,16 +112,17 @@ def test_the_cell_magic(tmp_path):
         shell = InteractiveShell.instance()
         shell.run_cell("%load_ext ridgeline")
         shell.run_cell("def double(x):\\n    return 2 * x")
-        cell = shell.run_cell("%%ridgeline --json p.json\\nkept = double(3)\\nkept + 1")
+        cell = shell.run_cell("%%ridgeline --json p.json\\n\\nkept = double(3)\\neval('kept + 1')")
         assert (cell.result, shell.user_ns["kept"]) == (7, 6)
         assert isinstance(shell.run_cell("%%ridgeline\\n1 / 0").error_in_exec, ZeroDivisionError)
+        assert shell.run_cell("%%ridgeline\\nkept;").result is None
         assert not shell.run_cell("%%ridgeline --wrong\\npass").success
         """
     done = python(write(tmp_path / "script.py", script), cwd=tmp_path, IPYTHONDIR=str(tmp_path))
-    assert done.stdout.count("Hottest lines") == 2
+    assert done.stdout.count("Hottest lines") == 3
     lines = lines_in(tmp_path / "p.json")
     assert {text: s.line for text, s in lines.items()} == {
         "return 2 * x": 2,
-        "kept = double(3)": 2,
-        "kept + 1": 3,
+        "kept = double(3)": 3,
+        "eval('kept + 1')": 4,
     }

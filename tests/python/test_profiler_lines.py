@@ -121,14 +121,53 @@ def test_threads_are_counted_exactly_and_run_free_afterwards():
     assert row(profile, "total = number").hits == 40_000
 
 
-def test_a_thread_that_was_running():
+def test_a_thread_that_was_running_joins_every_section():
     profile = LineProfile()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(work).result()
-        with profile:
-            pool.submit(profile(work)).result()
+        for _ in range(5):
             pool.submit(work).result()
-    assert row(profile, 'return "worked"').hits == 2
+            with profile:
+                pool.submit(work).result()
+    assert row(profile, 'return "worked"').hits == 5
+
+
+def test_a_lambda_counts_the_calls_from_other_lines():
+    functions = [lambda value: value + 1]
+    with LineProfile() as profile:
+        assert list(map(functions[0], range(3))) == [1, 2, 3]
+    assert row(profile, "functions").hits == 3
+
+
+def test_an_overflow_of_the_stack_is_not_charged_for_what_follows():
+    def endless():
+        return endless()
+
+    with LineProfile() as profile:
+        with contextlib.suppress(RecursionError):
+            endless()
+        time.sleep(0.2)
+    assert row(profile, "return endless").time_ns < 100 * MS
+    assert profile.report().warnings or row(profile, "time.sleep").hits == 1
+
+
+def test_the_profilers_own_error_is_a_warning(tmp_path, monkeypatch):
+    code = compile("ran = True", "relative.py", "exec")
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    names = {}
+    with LineProfile() as profile:
+        exec(code, names)
+    assert names["ran"]
+    assert "FileNotFoundError" in profile.report().warnings[0]
+
+
+def test_a_reloaded_function_shows_its_new_source(tmp_path):
+    profile, names = LineProfile(), {}
+    for text in ("def f():\n    old = 1\n", "\n\ndef f():\n    new = 1\n"):
+        exec(compile(text, write(tmp_path / "module.py", text), "exec"), names)
+        with profile:
+            names["f"]()
+    assert row(profile, "new").line == 4
 
 
 def straight(n):
@@ -244,6 +283,7 @@ def test_decorated_functions_keep_their_kind():
         1,
         1,
     ]
+    assert type("Owner", (), {"method": profile(staticmethod(work))})().method() == "worked"
     with pytest.raises(TypeError, match="decorates functions"):
         profile(3)
 

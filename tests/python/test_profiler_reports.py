@@ -17,9 +17,21 @@ HOSTILE = 'x = "</script><img src=x onerror=alert(1)> &amp; $files \x1b[2J"'
 def report():
     lines = [
         LineStats("/app/<b>.py", 2, "f", HOSTILE, 10, 9_000_000, 9_000_000, 0, 0, 0),
-        LineStats("/app/<b>.py", 9, "f", "  y = norm(x)", 2, 5_000, 4_000, 8_000_000, 3_000, 12_000_000, ("GroupNorm",)),
+        LineStats(
+            "/app/<b>.py",
+            9,
+            "f",
+            "  y = norm(x)",
+            2,
+            5_000,
+            4_000,
+            8_000_000,
+            3_000,
+            12_000_000,
+            ("GroupNorm",),
+        ),
         LineStats("/app/ünï\udcff.py", 1, "<module>", "z = 1", 100, 1_000, 1_000, 0, 0, 0),
-    ]  # fmt: skip
+    ]
     return Report(lines, 250_000, ["a <warning>"], {"/app/<b>.py": {1: "def f():", 2: HOSTILE}})
 
 
@@ -45,8 +57,20 @@ def test_json_keeps_everything(report, tmp_path):
 def test_version_1_opens():
     report = Report.load(SAMPLE)
     assert report.lines == [
-        LineStats("/app/model.py", 2, "forward", "    return norm(x)", 3, 50, 40, 700, 60, 900, ("GroupNorm",))
-    ]  # fmt: skip
+        LineStats(
+            "/app/model.py",
+            2,
+            "forward",
+            "    return norm(x)",
+            3,
+            50,
+            40,
+            700,
+            60,
+            900,
+            ("GroupNorm",),
+        )
+    ]
     assert (report.gpu_ns_without_line, report.warnings) == (5, ["a warning"])
     assert report.sources == {"/app/model.py": {1: "def forward(x):", 2: "    return norm(x)"}}
 

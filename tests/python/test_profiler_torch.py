@@ -4,6 +4,7 @@ import copy
 import re
 import resource
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -91,6 +92,25 @@ def test_a_graph_from_before_the_profile_goes_to_the_backward_line():
     assert row(profile, "y.backward").backward_ns >= 220 * MS
 
 
+def test_a_graph_from_several_threads_gets_a_warning():
+    x = torch.ones(2, requires_grad=True)
+    with LineProfile() as profile:
+        with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+            halves = [pool.submit(two_slow_lines, x).result() for pool in (first, second)]
+        torch.autograd.backward(halves, [x.detach()] * 2)
+    assert "several threads" in profile.report().warnings[0]
+    assert row(profile, "torch.autograd.backward").backward_ns >= 440 * MS
+
+
+def test_a_graph_too_long_to_remember_gets_a_warning():
+    y = torch.ones(1, requires_grad=True)
+    with LineProfile() as profile:
+        for _ in range(70_000):
+            y = y.neg()
+        y.backward()
+    assert "too long" in profile.report().warnings[0]
+
+
 def test_a_failed_backward_pass_leaves_nothing_behind():
     x = torch.ones(2, requires_grad=True)
     with LineProfile() as profile:
@@ -166,6 +186,22 @@ def test_a_compiled_model_is_on_the_calling_line(device, warm):
     assert {line.file for line in profile.stats()} == {__file__}
     assert row(profile, "y = compiled").backward_ns > 0
     assert (row(profile, "y = compiled").gpu_ns > 0) == (device == "cuda")
+
+
+def test_the_profiler_itself_is_not_compiled():
+    def step(x):
+        x.sin().sum().backward()
+
+    torch.compiler.reset()
+    compiled, x = torch.compile(step, backend="eager"), torch.ones(2, requires_grad=True)
+    for _ in range(2):
+        compiled(x)
+    with torch.compiler.set_stance("fail_on_recompile"), LineProfile() as profile:
+        compiled(x)
+    assert profile.report().warnings == []
+    assert row(profile, "compiled(x)").backward_ns > 0
+    decorated = torch.compile(profile(lambda x: x + 1), backend="eager", fullgraph=True)
+    assert decorated(x).tolist() == [2, 2]
 
 
 def test_memory_follows_lines_and_not_steps(device):

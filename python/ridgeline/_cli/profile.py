@@ -2,11 +2,13 @@
 
 import atexit
 import builtins
+import contextlib
 import functools
 import importlib.machinery
 import os
 import pkgutil
 import runpy
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -57,6 +59,37 @@ def _programs_part(traceback: TracebackType | None) -> TracebackType | None:
     return traceback
 
 
+def _report_at_the_end(profile: LineProfile, json: Path | None, html: Path | None) -> None:
+    process = os.getpid()
+    descriptor, encoding = os.dup(1), sys.stdout.encoding  # the program may close or replace it
+
+    def report() -> None:
+        if os.getpid() != process:
+            return
+        profile._switch_off(None)
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            sys.stdout.flush()
+        with open(descriptor, "w", encoding=encoding, closefd=False) as out:
+            finish(profile, json, html, out)
+
+    def restore_default() -> None:
+        if signal.getsignal(signal.SIGTERM) is terminate:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def terminate(*_: object) -> None:
+        restore_default()
+        try:
+            report()
+        finally:
+            signal.raise_signal(signal.SIGTERM)
+
+    # Handlers run last to first, so the program's own, and its threads, are over by then.
+    atexit.register(report)
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # it is how schedulers stop a job
+        signal.signal(signal.SIGTERM, terminate)
+        os.register_at_fork(after_in_child=restore_default)
+
+
 def run(
     program: list[str], module: bool, json: Path | None, html: Path | None, include: list[str]
 ) -> None:
@@ -69,9 +102,7 @@ def run(
     except ValueError as error:
         raise UsageError(error) from None
 
-    # Handlers run last to first, so the program's own, and its threads, are over by then.
-    process, out = os.getpid(), sys.stdout
-    atexit.register(lambda: os.getpid() != process or finish(profile, json, html, out))
+    _report_at_the_end(profile, json, html)
     profile._switch_on(None)
     try:
         start()

@@ -11,7 +11,7 @@ def finish(profile: LineProfile, json: Path | None, html: Path | None, out: Text
     profile._switch_off(None)
     report = profile.report()
     try:
-        print(text.hottest(report) or "No line ran.", file=out, flush=True)
+        text.show(text.hottest(report) or "No line ran.", out)
     finally:  # the reader may have gone
         if json is not None:
             report.save_json(json)

@@ -85,7 +85,7 @@ def _adopt(frames: list[FrameType]) -> None:
 
 
 class Tracing:
-    """For Python 3.11, where each thread has one hook, which only that thread can change."""
+    """For Python 3.11, where each thread has one hook."""
 
     def __init__(self) -> None:
         self._previous = threading.local()
@@ -96,10 +96,16 @@ class Tracing:
         if threading.gettrace() is not native.trace:
             self._for_new_threads = threading.gettrace()
             threading.settrace(native.trace)
-        for frames in map(_stack, sys._current_frames().values()):
-            _adopt(frames)
-            frames.clear()  # this frame may be one of them
+        _adopt(_stack(sys._getframe()))
         self.join_thread()
+        # Another thread's hook cannot be saved, so they are left alone if there may be one.
+        if self._for_new_threads is None and getattr(self._previous, "tool", [None])[0] is None:
+            native.wake_threads(self._wake)
+
+    def _wake(self, frame: FrameType, at_a_line: bool) -> None:
+        self.join_thread()
+        if at_a_line:
+            native.trace(frame, "line", None)
 
     def join_thread(self) -> None:
         if (hook := sys.gettrace()) is not native.trace:

@@ -3,6 +3,7 @@
 import ast
 import shlex
 import sys
+from types import CodeType
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -11,6 +12,19 @@ from IPython.core.magic_arguments import MagicArgumentParser
 from ridgeline._cli import add_profile_options
 from ridgeline._profiler.command import finish
 from ridgeline._profiler.profile import LineProfile
+
+
+def _compile(shell: Any, cell: str) -> list[CodeType]:
+    """The statements, and then a last expression for its value."""
+    # IPython drops the magic's line and the empty ones after it, but the notebook numbers them.
+    skipped = 1 + cell[: len(cell) - len(cell.lstrip())].count("\n")
+    source = "\n" * skipped + shell.transform_cell(cell)
+    name = shell.compile.cache(source, shell.execution_count, raw_code=f"%%ridgeline\n{cell}")
+    tree = shell.transform_ast(shell.compile.ast_parse(source, name))
+    last = []
+    if tree.body and isinstance(tree.body[-1], ast.Expr):
+        last.append(shell.compile(ast.Expression(tree.body.pop().value), name, "eval"))
+    return [shell.compile(tree, name, "exec"), *last] if tree.body else last
 
 
 def register(shell: Any) -> None:
@@ -24,18 +38,12 @@ def register(shell: Any) -> None:
             profile = LineProfile(options.include)
         except ValueError as error:
             raise UsageError(error) from None
-        # A line in place of the magic's keeps the numbers as the notebook shows them.
-        source = "\n" + shell.transform_cell(cell)
-        name = shell.compile.cache(source, shell.execution_count, raw_code=f"%%ridgeline\n{cell}")
-        statements = shell.transform_ast(shell.compile.ast_parse(source, name))
-        shown = statements.body and isinstance(statements.body[-1], ast.Expr)
-        last = ast.Expression(statements.body.pop().value) if shown else None
-        codes = [shell.compile(statements, name, "exec")]
-        codes += [shell.compile(last, name, "eval")] if last else []
+        codes = _compile(shell, cell)
         profile._switch_on(None)
         try:
-            return [eval(code, shell.user_global_ns, shell.user_ns) for code in codes][-1]
+            values = [eval(code, shell.user_global_ns, shell.user_ns) for code in codes]
         finally:
             finish(profile, options.json, options.html, sys.stdout)
+        return values[-1] if values and not cell.rstrip().endswith(";") else None
 
     shell.register_magic_function(ridgeline, "cell")

@@ -16,12 +16,13 @@ class Observer:
     def __init__(self, scope: Scope) -> None:
         self.tracer = native.new_tracer()
         self.scope = scope
-        self.pytorch = Watcher(self.tracer)
+        self.pytorch = Watcher(self.tracer, Observer.classify)
         self.entered, self.left = self.pytorch.entered, self.pytorch.left
         self.sampled = self.pytorch.sampled
         self.hidden: set[tuple[str, int]] = set()
         """The lines that only stop the profile."""
         self.warnings: list[str] = []
+        self._functions: set[tuple[str, str]] = set()
         self._texts: dict[str, list[str]] = {}
 
     def classify(self, frame: FrameType) -> tuple[str | None, int]:
@@ -30,7 +31,10 @@ class Observer:
         if not self.scope.follows(frame, module):
             return None, watch
         file = file_of(code)
-        if file not in self._texts:  # now, since it may be edited before the report
+        reloaded = (file, code.co_qualname) in self._functions
+        if not code.co_name.startswith("<"):
+            self._functions.add((file, code.co_qualname))
+        if file not in self._texts or reloaded:  # now, since it may be edited before the report
             linecache.checkcache(code.co_filename)
             self._texts[file] = linecache.getlines(code.co_filename, frame.f_globals)
         return file, watch

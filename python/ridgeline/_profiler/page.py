@@ -18,12 +18,9 @@ def _escaped(value: str) -> str:
 
 
 def _source(source: str, line: LineStats | None) -> str:
-    hint = (
-        f' <span class="hint">{_escaped(records.hint(line))}</span>'
-        if line and line.replaceable
-        else ""
-    )
-    return f'<td class="text"><code>{_escaped(source)}</code>{hint}</td>'
+    hint = "" if line is None else _escaped(records.hint(line))
+    badge = f' <span class="hint">{hint}</span>' if hint else ""
+    return f'<td class="text"><code>{_escaped(source)}</code>{badge}</td>'
 
 
 def _figures(line: LineStats | None, times: dict[str, str]) -> str:
@@ -32,6 +29,11 @@ def _figures(line: LineStats | None, times: dict[str, str]) -> str:
     values = [getattr(line, name) for name in times]
     cells = [(line.hits, str(line.hits)), *((ns, records.milliseconds(ns)) for ns in values)]
     return "".join(f'<td data-value="{value}">{shown}</td>' for value, shown in cells)
+
+
+def _heated_row(heat: float, cells: str, anchor: str = "") -> str:
+    named = f' id="{anchor}"' if anchor else ""
+    return f'<tr{named} style="--heat: {heat:.3f}">{cells}</tr>'
 
 
 def _table(headings: Iterable[str], rows: Iterable[str]) -> str:
@@ -50,21 +52,18 @@ def render(report: "Report") -> str:
     for line in sorted(report.lines, key=heat, reverse=True):
         index = order[line.file, line.line]
         link = f'<a href="#line-{index}">{_escaped(records.place(line))}</a>'
-        hottest.append(
-            f'<tr style="--heat: {heat(line):.3f}"><td class="text" data-value="{-index}">{link}</td>'
-            f"{_figures(line, times)}{_source(line.source.strip(), line)}</tr>"
-        )
+        cells = f'<td class="text" data-value="{-index}">{link}</td>{_figures(line, times)}'
+        hottest.append(_heated_row(heat(line), cells + _source(line.source.strip(), line)))
 
     files = []
     for file, listing in records.listings(report.lines, report.sources):
         rows = []
         for number, source, ran in (row or ("…", "", None) for row in listing):
-            mark = (
-                f' id="line-{order[file, ran.line]}" style="--heat: {heat(ran):.3f}"' if ran else ""
-            )
-            rows.append(
-                f"<tr{mark}><td>{number}</td>{_figures(ran, times)}{_source(source, ran)}</tr>"
-            )
+            cells = f"<td>{number}</td>{_figures(ran, times)}{_source(source, ran)}"
+            if ran is None:
+                rows.append(f"<tr>{cells}</tr>")
+            else:
+                rows.append(_heated_row(heat(ran), cells, f"line-{order[file, ran.line]}"))
         files.append(f"<h2>{_escaped(file)}</h2>\n{_table(headings, rows)}")
 
     buttons = [*(f"<button>{heading}</button>" for heading in headings[:-1]), headings[-1]]

@@ -10,8 +10,9 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-from typing import Any, Self, TypeVar, cast
+from typing import Any, NoReturn, Self, TypeVar, cast
 
+from ridgeline._profiler import text
 from ridgeline._profiler.hooks import hooks
 from ridgeline._profiler.native import cupti_paths, native
 from ridgeline._profiler.observer import Observer
@@ -88,6 +89,8 @@ class LineProfile:
 
     def __call__(self, function: Function) -> Function:
         """Profiles each call of `function`. A generator or coroutine lasts until it ends."""
+        if isinstance(function, (staticmethod, classmethod)):
+            return cast(Function, type(function)(self(function.__func__)))
         if not callable(function) or isinstance(function, type):
             raise TypeError(f"a LineProfile decorates functions, got {function!r}")
         if inspect.isasyncgenfunction(function):
@@ -95,6 +98,8 @@ class LineProfile:
         self._observer.scope.add_definition(function)
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            if "torch" in sys.modules and sys.modules["torch"].compiler.is_compiling():
+                return function(*args, **kwargs)  # which is about to lose its lines
             with self:
                 return function(*args, **kwargs)
 
@@ -110,6 +115,9 @@ class LineProfile:
         wrapper = coroutine if inspect.iscoroutinefunction(function) else wrapper
         return cast(Function, functools.wraps(function)(wrapper))
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a LineProfile cannot be copied or pickled, but its report() can")
+
     def report(self) -> Report:
         """Waits for the GPU. This and all that reads raise `RuntimeError` while it is enabled."""
         return self._observer.report()
@@ -123,7 +131,7 @@ class LineProfile:
         return self.report().dump_string()
 
     def dump(self) -> None:
-        print(self.dump_string())
+        text.show(self.dump_string(), sys.stdout)
 
     def save_json(self, path: str | os.PathLike[str]) -> Path:
         """Returns the path, which has the rank in its name in a job of several processes."""
@@ -157,7 +165,10 @@ class LineProfile:
             if self not in _enabled:
                 return
             if hooks.was_displaced():
-                observer.warnings.append("Lines are missing: another tool took over sys.settrace")
+                native.lose_thread(observer.tracer)
+                observer.warnings.append(
+                    "Lines are missing: a debugger or an overflow of the stack ended the tracing"
+                )
             observer.pytorch.stop()
             _enabled.remove(self)
             if caller is not None and not _does_more(caller):

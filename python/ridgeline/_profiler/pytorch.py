@@ -1,7 +1,9 @@
 """Watches a few of PyTorch's functions: for backward passes, and for layers to give hints on."""
 
+import contextlib
 import importlib
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -46,6 +48,14 @@ def _is_compiling() -> bool:
     return guards is not None and guards.TracingContext.try_get() is not None
 
 
+def _hide_from_dynamo(functions: list[Any]) -> None:
+    """It would compile them, and all that they call, inside a compiled function."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in functions:
+        frames.set_code_exec_strategy(function.__code__, skip)
+
+
 def _replaceable_name(layer: Any) -> str | None:
     if type(layer).__name__.endswith("WeightNorm"):
         return "weight norm" if type(layer).__module__.startswith("torch.") else None
@@ -57,10 +67,11 @@ def _replaceable_name(layer: Any) -> str | None:
 
 
 class Watcher:
-    def __init__(self, tracer: object) -> None:
+    def __init__(self, tracer: object, classify: Callable[..., object]) -> None:
         self.hints: dict[tuple[str, int], dict[type, str]] = {}
         self.warnings: list[str] = []
         self._tracer = tracer
+        self._callbacks = [classify, Watcher.sampled, Watcher.entered, Watcher.left]
         self._passes: dict[FrameType, tuple[object, list[Any]]] = {}
         self._counts_nodes = False
 
@@ -68,6 +79,8 @@ class Watcher:
         if self._counts_nodes or _AUTOGRAD not in sys.modules:
             return
         self._counts_nodes = True
+        with contextlib.suppress(AttributeError):  # private names
+            _hide_from_dynamo(self._callbacks)
         if not native.count_nodes():
             self.warnings.append("Backward time is on the calling line: this PyTorch is unknown")
 

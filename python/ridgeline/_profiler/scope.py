@@ -43,7 +43,8 @@ def _was_typed_in(frame: FrameType) -> bool:
     names, code = frame.f_globals, frame.f_code
     if names.get("__name__") != "__main__" or code.co_qualname.startswith("__create_fn__"):
         return False
-    return "__file__" not in names or bool(linecache.getlines(code.co_filename))
+    at_a_prompt = "__file__" not in names and "get_ipython" not in names
+    return at_a_prompt or bool(linecache.getlines(code.co_filename))
 
 
 class Scope:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import linecache
+import sys
 import textwrap
 from typing import Any
 
@@ -77,7 +78,7 @@ class ScriptProfile:
         return "\n\n".join(map(_table, self._dump_stats()))
 
     def dump(self) -> None:
-        print(self.dump_string())
+        text.show(self.dump_string(), sys.stdout)
 
     def _dump_stats(self) -> list[Any]:
         python = self._python_sources()

@@ -1,7 +1,7 @@
 """The report as plain text."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from ridgeline._profiler import records
 from ridgeline._profiler.records import LineStats
@@ -15,6 +15,11 @@ _HOTTEST = 15
 def printable(text: str) -> str:
     """Source must not drive the terminal, nor hold what cannot be encoded."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text.expandtabs(4))
+
+
+def show(text: str, out: TextIO) -> None:
+    encoding = getattr(out, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=out, flush=True)
 
 
 def table(rows: Sequence[Sequence[str]], left_aligned: int) -> str:
