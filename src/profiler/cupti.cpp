@@ -174,7 +174,7 @@ void subscribe(Session& own) {
 
 // An attached CUPTI slows every CUDA call, subscriber or not. All records must have come.
 void detach() {
-  Session& own = session();
+  const Session& own = session();
   thread_local bool finalizes = false;
   // The one safe place with other threads about is the end of a CUDA call.
   const auto finalize = [](void*, CUpti_CallbackDomain, CUpti_CallbackId, const void* data) {

@@ -68,6 +68,15 @@ def test_sparse_bench(tmp_path):
     assert 9 / 16 < memory["ridgeline"] / memory["eager"] < 0.85  # embeddings stay dense
 
 
+def test_profiler_bench(tmp_path):
+    figures = tmp_path / "figures.json"
+    assert main(["bench", "^profiler", "--no-compile", "--json", str(figures)]) == 0
+    lines, training = json.loads(figures.read_text())["results"]
+    assert lines["times"].keys() == {"ridgeline", "line_profiler"}
+    assert training["setup"]["warnings"] == []
+    assert training["times"]["ridgeline"]["step"] > 0
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

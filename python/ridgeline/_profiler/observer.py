@@ -5,11 +5,12 @@ from types import FrameType
 
 from ridgeline._profiler.native import native
 from ridgeline._profiler.pytorch import Watcher
-from ridgeline._profiler.records import LineStats
+from ridgeline._profiler.records import TIMES, LineStats
 from ridgeline._profiler.report import Report
 from ridgeline._profiler.scope import Scope, file_of
 
 _CONTEXT = 3
+_REAL_WORK = ("gpu_ns", "backward_ns", "backward_gpu_ns")
 
 
 class Observer:
@@ -43,14 +44,16 @@ class Observer:
         rows, gpu_ns_without_line, warnings = native.stats(self.tracer)
         lines = []
         sources: dict[str, dict[int, str]] = {}
-        for file, line, function, counts in rows:
-            if (file, line) in self.hidden and not any(counts[3:]):  # only host time
+        for file, line, function, figures in rows:
+            counts = dict(zip(("hits", *TIMES), figures, strict=True))
+            if (file, line) in self.hidden and not any(counts[name] for name in _REAL_WORK):
                 continue
             text = self._texts[file] if file in self._texts else linecache.getlines(file)
             shown = sources.setdefault(file, {})
             for number in range(max(line - _CONTEXT, 1), min(line + _CONTEXT, len(text)) + 1):
                 shown[number] = text[number - 1].rstrip()
+            source = shown.get(line, "")
             layers = tuple(sorted(set(self.pytorch.hints.get((file, line), {}).values())))
-            lines.append(LineStats(file, line, function, shown.get(line, ""), *counts, layers))
+            lines.append(LineStats(file, line, function, source, **counts, replaceable=layers))
         warnings = dict.fromkeys(warnings + self.warnings + self.pytorch.warnings)
         return Report(lines, gpu_ns_without_line, list(warnings), sources)

@@ -29,7 +29,7 @@ def _first_argument(frame: FrameType) -> Any:
 def _nodes_behind(outputs: Any) -> dict[Any, int]:
     """With their numbers. One without, which adds into `.grad`, goes with the node before it."""
     numbers: dict[Any, int] = {}
-    edges = [(out.node if isinstance(out, tuple) else out.grad_fn, 0) for out in outputs]
+    edges = [(out.grad_fn if hasattr(out, "grad_fn") else out.node, 0) for out in outputs]
     while edges:
         node = edges.pop()[0]
         if node is None or node in numbers:
