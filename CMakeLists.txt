@@ -6,6 +6,7 @@ project(ridgeline VERSION ${version} LANGUAGES CXX)
 
 option(RIDGELINE_CUDA "Build the GPU kernels if nvcc is found" ON)
 option(RIDGELINE_PYTHON "Build the libraries of the Python package" OFF)
+option(RIDGELINE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(RIDGELINE_TESTS "Build the C++ tests" OFF)
 option(RIDGELINE_WERROR "Treat warnings as errors" OFF)
 
@@ -23,6 +24,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${RIDGELINE_WERROR})
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(RIDGELINE_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1>")
+  add_link_options(${sanitizers})
+endif()
 
 # The tests link these objects directly, to reach the planner.
 add_library(ridgeline_objects OBJECT
@@ -31,6 +37,9 @@ add_library(ridgeline_objects OBJECT
   src/core/staging.cpp
   src/core/trace.cpp
   src/cpu/copy.cpp
+  src/cpu/isa.cpp
+  src/cpu/stages.cpp
+  src/norm/cpu/plan.cpp
   src/norm/cpu/run.cpp
   src/norm/norm.cpp
   src/norm/plan.cpp
@@ -52,9 +61,7 @@ add_library(ridgeline_objects OBJECT
 target_include_directories(ridgeline_objects PUBLIC include src)
 target_link_libraries(ridgeline_objects PUBLIC ${CMAKE_DL_LIBS})
 target_compile_definitions(ridgeline_objects PRIVATE RIDGELINE_VERSION="${PROJECT_VERSION}")
-# Without contraction, backward recomputes the very bits that forward saw.
-target_compile_options(ridgeline_objects PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math;-fopenmp-simd>")
+include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 
 # Only the headers are needed: the library is loaded at run time.
@@ -78,8 +85,10 @@ target_compile_features(ridgeline INTERFACE cxx_std_20)
 target_link_options(ridgeline PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
 
 if(RIDGELINE_PYTHON)
+  # Bindings lend their framework's threads, so the package loads no second OpenMP.
   add_subdirectory(bindings)
 else()
+  target_link_libraries(ridgeline PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
   install(TARGETS ridgeline)
   install(DIRECTORY include/ TYPE INCLUDE)
 endif()

@@ -65,6 +65,8 @@ void* current_stream(int device) {
 }
 
 class TorchThreads final : public ThreadPool {
+  int size() const override { return static_cast<int>(torch::stable::get_num_threads()); }
+
   void parallel_for(std::int64_t count, std::int64_t grain, const Body& body) override {
     torch::stable::parallel_for(0, count, grain, body);
   }

@@ -15,6 +15,9 @@ class RIDGELINE_API ThreadPool {
 
   virtual ~ThreadPool() = default;
 
+  /// How many threads `parallel_for` would use at most. It shapes the schedule, never a result.
+  virtual int size() const = 0;
+
   /// Calls `body` on disjoint ranges that cover [0, count), and returns when all have finished.
   /// Ranges shorter than `grain` are not worth a thread.
   virtual void parallel_for(std::int64_t count, std::int64_t grain, const Body& body) = 0;
@@ -24,7 +27,7 @@ class RIDGELINE_API ThreadPool {
 struct Context {
   /// A `cudaStream_t`; null is the default stream.
   void* stream = nullptr;
-  /// Null runs CPU kernels on the calling thread.
+  /// Null runs CPU kernels on OpenMP's threads, or on the calling one in a build without OpenMP.
   ThreadPool* threads = nullptr;
   /// Scratch memory on the tensors' device, aligned to 16 bytes. It need not be initialised.
   void* workspace = nullptr;

@@ -68,7 +68,8 @@ struct NormSavedState {
   /// Of `mean` and of the biased `variance`: (N, C), (1, C) or (N, num_groups).
   Dims statistics_sizes;
   DType statistics_dtype;
-  /// The length of `mask`, an opaque uint8 vector aligned to 4 bytes. Absent if none is needed.
+  /// The length of `mask`, a uint8 vector aligned to 4 bytes, whose bits only this kind of device
+  /// can read. Absent if none is needed.
   std::optional<std::int64_t> mask_bytes;
 };
 

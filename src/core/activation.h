@@ -1,4 +1,5 @@
 // The fused activations. To add one: a name in `Activation`, a struct here, a case below.
+// One that branches also needs a form for vectors, in cpu/activation.h.
 #pragma once
 
 #include <numbers>

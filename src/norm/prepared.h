@@ -67,8 +67,13 @@ class Prepared {
     if (on_gpu()) {
       plan_ = make_plan(problem, stages_, staging_.aligned(), cuda::gpu(check_.device.index),
                         tuning_from_environment());
+    } else {
+      cpu_plan_ = make_cpu_plan(problem);
     }
-    if (stages_.reduce) parts_ = on_gpu() ? plan_.parts : cpu_parts(problem);
+    if (stages_.reduce) {
+      parts_ = on_gpu() ? plan_.parts : cpu_plan_.parts;
+      scratch_ = workspace_.reserve(cpu_plan_.scratch_bytes);
+    }
     const int64_t number = element_bytes(wide_dtype(problem.dtype));
     partials_ = workspace_.reserve(problem.cells() * parts_ * (kBackward ? 2 : 3) * number);
     summaries_ = workspace_.reserve(stages_.merge ? problem.statistics() * 2 * number : 0);
@@ -82,7 +87,7 @@ class Prepared {
     const auto call = bind(args_, context);
     staging_.copy_in(context);
     if (!on_gpu()) {
-      run_on_cpu(call, stages_, context.threads);
+      run_on_cpu(call, {cpu_plan_, stages_, in_workspace(context, scratch_), context.threads});
     } else if constexpr (cuda::kBuilt) {
       with_floating(call.problem.dtype, [&]<class T>(T) {
         run_on_gpu<T>(call, plan_, check_.device.index, context.stream);
@@ -93,7 +98,7 @@ class Prepared {
 
   std::string describe() const {
     return concat(args_.input.sizes, " ", args_.input.dtype, " ", check_.device,
-                  " plan=", on_gpu() ? to_string(plan_) : cpu_strategy(description_.problem),
+                  " plan=", on_gpu() ? to_string(plan_) : to_string(cpu_plan_),
                   " copies=", staging_.copies(), " workspace=", workspace_bytes());
   }
 
@@ -168,9 +173,10 @@ class Prepared {
   Stages stages_;
   Staging staging_;
   Plan plan_;
+  CpuPlan cpu_plan_;
   int64_t parts_ = 0;
   WorkspaceLayout workspace_;
-  std::size_t partials_ = 0, summaries_ = 0;
+  std::size_t partials_ = 0, summaries_ = 0, scratch_ = 0;
 };
 
 }  // namespace ridgeline::norm

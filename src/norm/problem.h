@@ -68,8 +68,8 @@ struct Description {
 /// The input and options must be valid.
 Description describe(const ConstTensorView& input, const NormOptions& options);
 
-/// The mask has a byte for each pack of the working layout, and in it a bit for each element.
-/// Its length is a whole number of words, since GPU atomics write no less.
+/// A GPU's mask has a byte for each pack of the working layout, and in it a bit for each element.
+/// Its length is a whole number of words, since GPU atomics write no less. A CPU's needs no more.
 inline int64_t mask_bytes(int64_t elements, DType dtype) {
   return round_up(ceil_div(elements * element_bytes(dtype), kPackBytes), 4);
 }

@@ -26,7 +26,11 @@ class Prepared {
   template <class Args>
   Prepared(const char* op, const Args& args, const SparseOptions& options)
       : check_{op, device_of(args)}, problem_(validate(check_, args, options)) {
-    if (check_.device.type == DeviceType::cuda) gpu_ = &cuda::gpu(check_.device.index);
+    if (check_.device.type == DeviceType::cuda) {
+      gpu_ = &cuda::gpu(check_.device.index);
+    } else {
+      isa_ = cpu::chosen_isa();
+    }
     if (options.algorithm != 0) {
       check_.require(options.algorithm > 0 && options.algorithm <= algorithms(),
                      "alg_id must be from 0 to ", algorithms(), " for ", problem_.weight.dtype,
@@ -114,7 +118,7 @@ class Prepared {
     const Quantization job{product.input, tokens_at(offset, problem_.weight.dtype, context),
                            static_cast<float*>(in_workspace(context, scales_))};
     if (gpu_ == nullptr) {
-      quantize_on_cpu(job, context.threads);
+      quantize_on_cpu(job, isa_, context.threads);
     } else if constexpr (cuda::kBuilt) {
       quantize_on_gpu(job, check_.device.index, context.stream);
     }
@@ -124,7 +128,7 @@ class Prepared {
   }
 
   Plan plan_for(int algorithm) const {
-    if (gpu_ == nullptr) return {.algorithm = cpu_algorithm(tokens(), algorithm)};
+    if (gpu_ == nullptr) return {.algorithm = cpu_algorithm(tokens(), algorithm, isa_)};
     return make_plan({problem_.weight.rows, columns(), tokens(), problem_.weight.dtype}, algorithm,
                      *gpu_);
   }
@@ -134,7 +138,7 @@ class Prepared {
                     staged_ ? stage(*staged_, context) : given_tokens(), problem_.epilogue};
     if (quantized_) quantize(*quantized_, product, context);
     if (gpu_ == nullptr) {
-      run_on_cpu(product, plan.algorithm, in_workspace(context, scratch_), context.threads);
+      run_on_cpu(product, plan.algorithm, isa_, in_workspace(context, scratch_), context.threads);
     } else if constexpr (cuda::kBuilt) {
       with_element(problem_.weight.dtype, [&]<class T>(T) {
         run_on_gpu<T>(product, plan, check_.device.index, context.stream);
@@ -158,13 +162,14 @@ class Prepared {
   std::string describe_call(const Plan& plan) const {
     return concat(Dims{problem_.weight.rows, columns()}, " ", problem_.weight.dtype, " ",
                   check_.device, " tokens=", tokens(), " plan=",
-                  gpu_ != nullptr ? describe(plan) : concat("strips alg_id=", plan.algorithm),
+                  gpu_ != nullptr ? describe(plan) : describe_cpu_plan(plan.algorithm, isa_),
                   " copies=", staged_ ? 1 : 0);
   }
 
   Checker check_;
   Problem problem_;
   const Gpu* gpu_ = nullptr;
+  cpu::Isa isa_ = cpu::Isa::baseline;
   WorkspaceLayout workspace_;
   std::optional<std::size_t> staged_, quantized_;
   std::size_t scales_ = 0, scratch_ = 0;

@@ -42,6 +42,8 @@ struct RowValues {
 /// Which neighbours in the output are adjacent and aligned, so that one store serves both.
 enum class Pairing : std::uint8_t { none, rows, tokens };
 
+inline constexpr float kLeakySlope = 0.01F;
+
 /// What happens to the sums.
 struct Epilogue {
   int64_t rows = 0, tokens = 0;

@@ -8,7 +8,8 @@ FetchContent_MakeAvailable(GTest)
 
 add_executable(ridgeline_tests core_test.cpp norm_test.cpp plan_test.cpp
   sparse_plan_test.cpp sparse_test.cpp weight_norm_test.cpp)
-target_link_libraries(ridgeline_tests PRIVATE ridgeline_objects GTest::gtest_main)
+target_link_libraries(ridgeline_tests PRIVATE ridgeline_objects GTest::gtest_main
+  $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 add_test(NAME unit COMMAND ridgeline_tests)
 
 add_subdirectory(simulator)
@@ -28,6 +29,9 @@ set(sources backward.cpp no_cupti.cpp profile.cpp recorder.cpp timeline.cpp)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/profiler/)
 add_executable(profiler_tests ${sources} profiler_test.cpp)
 target_include_directories(profiler_tests PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-target_compile_options(profiler_tests PRIVATE -fsanitize=thread -O1 -g)
-target_link_libraries(profiler_tests PRIVATE GTest::gtest_main ${CMAKE_DL_LIBS} -fsanitize=thread)
+target_link_libraries(profiler_tests PRIVATE GTest::gtest_main ${CMAKE_DL_LIBS})
+if(NOT RIDGELINE_SANITIZE)  # they exclude each other
+  target_compile_options(profiler_tests PRIVATE -fsanitize=thread -O1 -g)
+  target_link_options(profiler_tests PRIVATE -fsanitize=thread)
+endif()
 add_test(NAME profiler COMMAND profiler_tests)

@@ -1,121 +1,226 @@
-// Reduce and apply where neighbouring values belong to different cells. A task is a strip of
-// columns over a share of the rows. Narrow slabs are folded: several repeats make one row.
+// The stages where neighbouring values belong to different cells, so each lane follows a column.
+// Tasks leave their totals in scratch memory as vectors. A stage of its own gathers them, so that
+// the work on single numbers comes once per column, however many rows there are.
 #pragma once
 
-#include <bit>
+#include "cpu/stages.h"
+#include "norm/cpu/elements.h"
+#include "norm/cpu/lane_totals.h"
+#include "norm/cpu/merge.h"
+#include "norm/cpu/run.h"
 
-#include "cpu/parallel.h"
-#include "norm/cpu/strip.h"
-
-namespace ridgeline::norm {
-
-struct CpuColumnSplit {
-  static constexpr int64_t kShareRows = 256;
-  static constexpr int64_t kLeastWidth = 64;
-  int64_t fold, width, strips, shares;
-
-  explicit CpuColumnSplit(const Problem& problem)
-      : fold(std::min<int64_t>(ceil_div(kLeastWidth, problem.width), problem.repeats)),
-        width(fold * problem.width),
-        strips(ceil_div(width, kStrip)),
-        shares(ceil_div(problem.repeats, fold * kShareRows)) {}
-
-  int64_t parts(const Problem& problem) const { return shares * fold * problem.run; }
-};
+namespace ridgeline::norm::RIDGELINE_ISA {
 
 template <class T, class Pass>
-struct CpuColumns {
-  using A = Wide<T>;
-  using Total = typename Pass::Total;
-  const Pass& pass;
-  ThreadPool* threads;
-  CpuColumnSplit split{pass.problem};
+class Columns {
+ public:
+  Columns(const Pass& pass, const CpuJob& job)
+      : pass_(pass), problem_(pass.problem), split_(job.plan.columns), job_(job) {}
 
-  void reduce() const {
-    for_each_task([&](const Task& task) {
-      OwnLanes<A> lanes;
-      for (int i = 0; i < task.columns; ++i) {
-        lanes.set(i, pass.prior(cell(task, i)));
-        if (!Pass::kBackward && task.begin + i < task.end) {
-          lanes.centre[i] = widen(static_cast<const T*>(pass.input)[task.begin + i]);
-        }
-      }
-      Buffer<A> sums{};
-      Buffer<A> products{};
-      unsigned rows = 0;
-      for_each_strip(task, [&](Strip<T> strip) {
-        Buffer<A> first;
-        Buffer<A> second;
-        strip.terms(pass, lanes, first, second);
-        for (int i = 0; i < strip.size; ++i) {
-          sums[i] += first[i];
-          products[i] += first[i] * second[i];
-        }
-        if (!Pass::kBackward && std::has_single_bit(++rows)) {
-          for (int i = 0; i < strip.size; ++i) {
-            recentre(static_cast<A>(rows), lanes.centre[i], sums[i], products[i]);
-          }
-        }
-      });
-      for (int i = 0; i < task.columns; ++i) {
-        const auto count = static_cast<A>(ceil_div(task.end - task.begin - i, split.width));
-        partial(task, i) = Total::from_sums(count, lanes.centre[i], sums[i], products[i]);
-      }
-    });
-  }
-
-  void apply() const {
-    for_each_task([&](const Task& task) {
-      OwnLanes<A> lanes;
-      for (int i = 0; i < task.columns; ++i) {
-        const Cell own = cell(task, i);
-        lanes.set(i, pass.coefficients(pass.published(own), own));
-      }
-      for_each_strip(task, [&](Strip<T> strip) { strip.apply(pass, lanes); });
-    });
+  void run() const {
+    const Stages stages = job_.stages;
+    const int64_t panels = split_.unit_panels;
+    const int64_t units = problem_.slabs * split_.strips / panels;
+    const int64_t tasks = panels * split_.shares;
+    const int64_t values = problem_.size() / units;
+    cpu::run_stages(
+        job_.threads, units, values * sizeof(T) * (Pass::kBackward ? 2 : 1),
+        {{tasks * stages.reduce, values / tasks,
+          [this](int64_t begin, int64_t end) {
+            with_elements<T, true>(pass_, [&](auto elements) { reduce(elements, begin, end); });
+          }},
+         {panels * vectors() * stages.reduce, (split_.shares + kLanes<A>)*kMergeCost,
+          [this](int64_t begin, int64_t end) {
+            for (int64_t i = begin; i < end; ++i) gather(i);
+          }},
+         {panels * stages.merge, split_.strip * kMergeCost,
+          [this](int64_t begin, int64_t end) {
+            for (int64_t i = begin; i < end; ++i) merge_statistics(panel_at(i));
+          }},
+         {tasks * stages.apply, values / tasks, [this](int64_t begin, int64_t end) {
+            with_elements<T, false>(pass_, [&](auto elements) { apply(elements, begin, end); });
+          }}});
   }
 
  private:
-  struct Task {
-    int64_t slab, share, first_column;
+  using A = Wide<T>;
+  using V = Vector<A>;
+  using Totals = std::conditional_t<Pass::kBackward, LaneSums<A>, LaneMoments<A>>;
+  using Strip = Coefficients<V>[CpuColumnSplit::kStrip / kLanes<A>];
+
+  /// So many rows are summed in registers at a time.
+  static constexpr int kBand = 4;
+
+  struct Panel {
+    int64_t index, slab, first_column;
     int columns;
-    int64_t begin, end;
   };
 
-  template <class Run>
-  void for_each_task(const Run& run) const {
-    const Problem& problem = pass.problem;
-    const int64_t share_size = std::min(split.kShareRows * split.width, problem.slab_size());
-    const int64_t tasks = problem.slabs * split.shares * split.strips;
-    cpu::for_each_task(threads, tasks, share_size / split.strips, [&](int64_t index) {
-      const int64_t column = index % split.strips * kStrip;
-      const int64_t share = index / split.strips % split.shares;
-      const int64_t slab = index / split.strips / split.shares;
-      const int64_t top = slab * problem.slab_size() + share * share_size;
-      run(Task{slab, share, column,
-               static_cast<int>(std::min<int64_t>(kStrip, split.width - column)), top + column,
-               std::min(top + share_size, (slab + 1) * problem.slab_size())});
-    });
+  /// Whole rows of a panel. At the end of a folded slab, `extra` columns of one more follow.
+  struct Share {
+    int64_t begin;
+    int rows, extra;
+  };
+
+  int vectors() const { return split_.strip / kLanes<A>; }
+
+  // The same columns, some 2 KB further down.
+  int64_t ahead() const { return ceil_div(2048 / sizeof(T), split_.strip) * split_.width; }
+
+  Panel panel_at(int64_t index) const {
+    const int64_t column = index % split_.strips * split_.strip;
+    return {index, index / split_.strips, column,
+            static_cast<int>(std::min<int64_t>(split_.strip, split_.width - column))};
   }
 
-  template <class Visit>
-  void for_each_strip(const Task& task, const Visit& visit) const {
-    for (int64_t at = task.begin; at < task.end; at += split.width) {
-      visit(Strip<T>{at, static_cast<int>(std::min<int64_t>(task.columns, task.end - at))});
+  Share share_of(const Panel& panel, int64_t index) const {
+    const int64_t top = index * split_.kShareRows * split_.width;
+    const int64_t left = std::min(problem_.slab_size() - top, split_.kShareRows * split_.width);
+    const int64_t extra = left % split_.width - panel.first_column;
+    return {panel.slab * problem_.slab_size() + top + panel.first_column,
+            static_cast<int>(left / split_.width),
+            static_cast<int>(std::clamp<int64_t>(extra, 0, panel.columns))};
+  }
+
+  Cell cell_of(const Panel& panel, int i) const {
+    return problem_.cell_of_column(panel.slab, (panel.first_column + i) % problem_.width);
+  }
+
+  std::byte* place_of(const Panel& panel, int vector, int64_t share) const {
+    return static_cast<std::byte*>(job_.scratch) +
+           ((panel.index * vectors() + vector) * split_.shares + share) * sizeof(Totals);
+  }
+
+  template <class OfCell>
+  [[gnu::noinline]] void fill(Strip& strip, const Panel& panel, const OfCell& of_cell) const {
+    strip[(panel.columns - 1) / kLanes<A>] = {};
+    for (int i = 0; i < panel.columns; ++i) {
+      const Coefficients<A> c = of_cell(cell_of(panel, i));
+      Coefficients<V>& lanes = strip[i / kLanes<A>];
+      const int lane = i % kLanes<A>;
+      lanes.centre.raw[lane] = c.centre;
+      lanes.scale.raw[lane] = c.scale;
+      lanes.shift.raw[lane] = c.shift;
+      lanes.gain.raw[lane] = c.gain;
+      lanes.offset.raw[lane] = c.offset;
     }
   }
 
-  Cell cell(const Task& task, int i) const {
-    return pass.problem.cell_of_column(task.slab, (task.first_column + i) % pass.problem.width);
+  void fill_prior(Strip& strip, const Panel& panel) const {
+    fill(strip, panel, [&](Cell cell) { return pass_.prior(cell); });
   }
 
-  Total& partial(const Task& task, int i) const {
-    const Problem& problem = pass.problem;
-    const int64_t column = task.first_column + i;
-    const int64_t part =
-        (task.share * split.fold + column / problem.width) * problem.run + column % problem.run;
-    return static_cast<Total*>(pass.partials)[problem.index_of(cell(task, i)) * pass.parts + part];
+  void fill_final(Strip& strip, const Panel& panel) const {
+    fill(strip, panel, [&](Cell cell) { return pass_.coefficients(pass_.published(cell), cell); });
   }
+
+  template <class Elements>
+  [[gnu::flatten, gnu::noinline]] void reduce(Elements elements, int64_t begin, int64_t end) const {
+    Strip strip;
+    for (int64_t task = begin; task < end; ++task) {
+      const Panel panel = panel_at(task / split_.shares);
+      const int64_t index = task % split_.shares;
+      if (Pass::kBackward && (task == begin || index == 0)) fill_prior(strip, panel);
+      reduce_share(elements, panel, index, strip);
+    }
+  }
+
+  template <class Elements>
+  void reduce_share(const Elements& elements, const Panel& panel, int64_t index,
+                    Strip& strip) const {
+    const Share share = share_of(panel, index);
+    const int used = static_cast<int>(ceil_div(panel.columns, kLanes<A>));
+    const int64_t width = split_.width;
+    const int64_t distance = ahead();
+    Sums<V> sums[std::extent_v<Strip>];
+    for (int v = 0; v < used; ++v) {
+      sums[v] = {};
+      if constexpr (!Pass::kBackward) {
+        const int left = (share.rows > 0 ? panel.columns : share.extra) - v * kLanes<A>;
+        const T* first = static_cast<const T*>(pass_.input) + share.begin + v * kLanes<A>;
+        strip[v].centre = left > 0 ? load(first, std::min(left, kLanes<A>)) : V(0);
+      }
+    }
+
+    for (int row = 0, rows = 0; row <= share.rows; row += rows) {
+      const bool whole = row < share.rows;
+      rows = whole ? std::min(kBand, share.rows - row) : 1;
+      for_each_vector<A>(whole ? panel.columns : share.extra, [&](int64_t i, int count) {
+        const Coefficients<V> c = strip[i / kLanes<A>];
+        Sums<V> own = sums[i / kLanes<A>];
+        for (int r = 0; r < rows; ++r) {
+          const int64_t at = share.begin + (row + r) * width + i;
+          elements.prefetch(at + (kBand - 1) * width + distance);
+          accumulate(own, elements.terms(at, count, c), count);
+        }
+        sums[i / kLanes<A>] = own;
+      });
+      const int done = row + rows;
+      if (!Pass::kBackward && whole && (done == kBand || done == 8 * kBand)) {
+        for (int v = 0; v < used; ++v) {
+          recentre(V(done), strip[v].centre, sums[v].first, sums[v].second);
+        }
+      }
+    }
+
+    for (int v = 0; v < used; ++v) {
+      const V count = V(share.rows) + V(1).first(share.extra - v * kLanes<A>);
+      const auto totals = Totals::from_sums(count, strip[v].centre, sums[v]);
+      std::memcpy(place_of(panel, v, index), &totals, sizeof(totals));
+    }
+  }
+
+  // Merges one vector's totals over all shares, into the partial results of its columns.
+  void gather(int64_t task) const {
+    const Panel panel = panel_at(task / vectors());
+    const int vector = task % vectors();
+    const int first = vector * kLanes<A>;
+    if (first >= panel.columns) return;
+    const Totals totals = merge_pairwise(0, split_.shares, [&](int64_t share) {
+      Totals one;
+      std::memcpy(&one, place_of(panel, vector, share), sizeof(one));
+      return one;
+    });
+    auto* partials = static_cast<typename Pass::Total*>(pass_.partials);
+    for (int i = first; i < std::min(first + kLanes<A>, panel.columns); ++i) {
+      const int64_t column = panel.first_column + i;
+      const int64_t part = column / problem_.width * problem_.run + column % problem_.run;
+      partials[problem_.index_of(cell_of(panel, i)) * pass_.parts + part] = totals.lane(i - first);
+    }
+  }
+
+  // Those whose first column is in this panel.
+  void merge_statistics(const Panel& panel) const {
+    for (int i = 0; i < std::min<int64_t>(panel.columns, problem_.width - panel.first_column); ++i) {
+      const Cell cell = cell_of(panel, i);
+      if ((panel.first_column + i) % problem_.run == 0 && cell.channel % problem_.group_size == 0) {
+        merge_statistic(pass_, cell.sample * problem_.groups + problem_.group_of(cell));
+      }
+    }
+  }
+
+  // From the last task to the first, since the reduction has left the last ones in the cache.
+  template <class Elements>
+  [[gnu::flatten, gnu::noinline]] void apply(Elements elements, int64_t begin, int64_t end) const {
+    Strip strip;
+    const int64_t distance = ahead();
+    for (int64_t task = end - 1; task >= begin; --task) {
+      const Panel panel = panel_at(task / split_.shares);
+      const int64_t index = task % split_.shares;
+      if (task == end - 1 || index == split_.shares - 1) fill_final(strip, panel);
+      const Share share = share_of(panel, index);
+      for (int row = 0; row < share.rows + (share.extra > 0); ++row) {
+        elements.apply(share.begin + row * split_.width,
+                       row < share.rows ? panel.columns : share.extra, distance,
+                       [&](int64_t i) { return strip[i / kLanes<A>]; });
+      }
+    }
+  }
+
+  const Pass& pass_;
+  const Problem& problem_;
+  const CpuColumnSplit& split_;
+  const CpuJob& job_;
 };
 
-}  // namespace ridgeline::norm
+}  // namespace ridgeline::norm::RIDGELINE_ISA

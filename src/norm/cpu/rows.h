@@ -1,103 +1,128 @@
-// Reduce and apply for long runs. A task is a piece of one run.
+// The stages for long runs, where all lanes belong to one cell. Each statistic is a unit of the
+// schedule, and pieces are numbered as their partial results are: by cell, then part.
 #pragma once
 
-#include <utility>
+#include "cpu/stages.h"
+#include "norm/cpu/elements.h"
+#include "norm/cpu/merge.h"
+#include "norm/cpu/run.h"
 
-#include "cpu/parallel.h"
-#include "norm/cpu/strip.h"
-#include "norm/split.h"
-
-namespace ridgeline::norm {
-
-/// Merges `term(first)` to `term(first + count - 1)` as a balanced tree.
-template <class Term>
-auto merge_pairwise(int64_t first, int64_t count, const Term& term) -> decltype(term(0)) {
-  if (count == 0) return {};
-  if (count == 1) return term(first);
-  const int64_t half = count / 2;
-  return merge(merge_pairwise(first, half, term), merge_pairwise(first + half, count - half, term));
-}
-
-inline RowSplit cpu_row_split(const Problem& problem) {
-  constexpr int64_t kPiece = int64_t{32} * kStrip;
-  return {.pieces = ceil_div(problem.run, kPiece), .piece_size = kPiece};
-}
+namespace ridgeline::norm::RIDGELINE_ISA {
 
 template <class T, class Pass>
-struct CpuRows {
-  using A = Wide<T>;
-  using Total = typename Pass::Total;
-  const Pass& pass;
-  ThreadPool* threads;
+class Rows {
+ public:
+  Rows(const Pass& pass, const CpuJob& job)
+      : pass_(pass), problem_(pass.problem), split_(job.plan.rows), job_(job) {}
 
-  void reduce() const {
-    for_each_piece([&](const RowPiece& piece, int64_t index) {
-      const SameLanes<A> prior{pass.prior(piece.cell)};
-      static_cast<Total*>(pass.partials)[index] = merge_pairwise(
-          0, strips(piece), [&](int64_t i) { return total_of(strip(piece, i), prior); });
-    });
-  }
-
-  void apply() const {
-    for_each_piece([&](const RowPiece& piece, int64_t /*index*/) {
-      const SameLanes<A> lanes{pass.coefficients(pass.published(piece.cell), piece.cell)};
-      for (int64_t i = 0; i < strips(piece); ++i) strip(piece, i).apply(pass, lanes);
-    });
+  void run() const {
+    const Stages stages = job_.stages;
+    const int64_t values = problem_.values_per_statistic();
+    const int64_t pieces = problem_.group_size * split_.pieces;
+    const int64_t cost = values / std::max<int64_t>(pieces, 1) + kMergeCost;
+    cpu::run_stages(
+        job_.threads, problem_.statistics(), values * sizeof(T) * (Pass::kBackward ? 2 : 1),
+        {{pieces * stages.reduce, cost,
+          [this](int64_t begin, int64_t end) {
+            with_elements<T, true>(pass_, [&](auto elements) { reduce(elements, begin, end); });
+          }},
+         {stages.merge, pieces * kMergeCost,
+          [this](int64_t begin, int64_t end) {
+            for (int64_t i = begin; i < end; ++i) merge_statistic(pass_, i);
+          }},
+         {pieces * stages.apply, cost, [this](int64_t begin, int64_t end) {
+            with_elements<T, false>(pass_, [&](auto elements) { apply(elements, begin, end); });
+          }}});
   }
 
  private:
-  static int64_t strips(const RowPiece& piece) { return ceil_div(piece.end - piece.begin, kStrip); }
+  using A = Wide<T>;
+  using V = Vector<A>;
+  using Total = typename Pass::Total;
 
-  static Strip<T> strip(const RowPiece& piece, int64_t i) {
-    const int64_t at = piece.begin + i * kStrip;
-    return {at, static_cast<int>(std::min<int64_t>(kStrip, piece.end - at))};
+  static constexpr int64_t kAhead = 2048 / sizeof(T);
+
+  /// `runs` stretches of `size` elements, a repeat apart.
+  struct Piece {
+    Cell cell;
+    int64_t begin, size, runs;
+  };
+
+  Piece piece_at(int64_t index) const {
+    const Cell cell = problem_.cell_at(index / split_.pieces);
+    const int64_t part = index % split_.pieces;
+    const int64_t repeat = part / split_.segments * split_.stack;
+    const int64_t skipped = part % split_.segments * split_.kPiece;
+    return {cell, problem_.offset_of_run(cell, repeat) + skipped,
+            std::min(split_.kPiece, problem_.run - skipped),
+            std::min(split_.stack, problem_.repeats - repeat)};
   }
 
-  template <class Task>
-  void for_each_piece(const Task& task) const {
-    const Problem& problem = pass.problem;
-    const RowSplit split = cpu_row_split(problem);
-    cpu::for_each_task(threads, problem.cells() * split.parts(problem),
-                       std::min<int64_t>(problem.run, split.piece_size),
-                       [&](int64_t index) { task(RowPiece(problem, split, 1, index), index); });
+  static Coefficients<V> in_all_lanes(const Coefficients<A>& c) {
+    return {c.centre, c.scale, c.shift, c.gain, c.offset};
   }
 
-  Total total_of(Strip<T> strip, SameLanes<A> lanes) const {
-    if constexpr (Pass::kBackward) {
-      return sum(strip, lanes);
-    } else {
-      lanes.all.centre = widen(static_cast<const T*>(pass.input)[strip.at]);
-      const Total total = sum(strip, lanes);
-      // A first value more than three deviations out has cost digits: sum again around the mean.
-      const A distance = total.mean - std::exchange(lanes.all.centre, total.mean);
-      return distance * distance * total.count > 9 * total.m2 ? sum(strip, lanes) : total;
+  // The mean of the first few values, and exactly their value if they are all alike.
+  A rough_mean(const Piece& piece) const {
+    const T* x = static_cast<const T*>(pass_.input) + piece.begin;
+    const int count = std::min<int64_t>(piece.size, kLanes<A>);
+    return widen(*x) + add_lanes((load(x, count) - widen(*x)).first(count).raw) / count;
+  }
+
+  template <class Elements>
+  Total total_of(const Elements& elements, const Piece& piece, Coefficients<A> prior) const {
+    const Coefficients<V> c = in_all_lanes(prior);
+    // Two chains of sums take turns, since one would wait for the adder.
+    Sums<V> sums{};
+    Sums<V> other{};
+    for (int64_t run = 0; run < piece.runs; ++run) {
+      const int64_t begin = piece.begin + run * problem_.width;
+      for_each_vector<A>(piece.size, [&](int64_t i, int count) {
+        elements.prefetch(begin + i + kAhead);
+        accumulate(sums, elements.terms(begin + i, count, c), count);
+        std::swap(sums, other);
+      });
     }
+    sums = merge(sums, other);
+    return Total::from_sums(static_cast<A>(piece.runs * piece.size), prior.centre,
+                            add_lanes(sums.first.raw), add_lanes(sums.second.raw));
   }
 
-  Total sum(Strip<T> strip, const SameLanes<A>& lanes) const {
-    Buffer<A> first;
-    Buffer<A> second;
-    strip.terms(pass, lanes, first, second);
-
-    // Separate accumulators, since the compiler may not reorder a sum to vectorise it.
-    constexpr int kWays = 8;
-    const int padded = static_cast<int>(round_up(strip.size, kWays));
-    for (int i = strip.size; i < padded; ++i) first[i] = second[i] = 0;
-    std::array<A, kWays> sums{};
-    std::array<A, kWays> products{};
-    for (int i = 0; i < padded; i += kWays) {
-#pragma omp simd
-      for (int way = 0; way < kWays; ++way) {
-        sums[way] += first[i + way];
-        products[way] += first[i + way] * second[i + way];
+  template <class Elements>
+  [[gnu::flatten, gnu::noinline]] void reduce(Elements elements, int64_t begin, int64_t end) const {
+    for (int64_t index = begin; index < end; ++index) {
+      const Piece piece = piece_at(index);
+      Total& total = static_cast<Total*>(pass_.partials)[index];
+      if constexpr (Pass::kBackward) {
+        total = total_of(elements, piece, pass_.prior(piece.cell));
+      } else {
+        const A centre = rough_mean(piece);
+        total = total_of(elements, piece, {centre});
+        // A centre more than three deviations out has cost digits: sum again around the mean.
+        const A distance = total.mean - centre;
+        if (distance * distance * total.count > 9 * total.m2) {
+          total = total_of(elements, piece, {total.mean});
+        }
       }
     }
-    for (int way = 1; way < kWays; ++way) {
-      sums[0] += sums[way];
-      products[0] += products[way];
-    }
-    return Total::from_sums(static_cast<A>(strip.size), lanes.all.centre, sums[0], products[0]);
   }
+
+  template <class Elements>
+  [[gnu::flatten, gnu::noinline]] void apply(Elements elements, int64_t begin, int64_t end) const {
+    for (int64_t index = begin; index < end; ++index) {
+      const Piece piece = piece_at(index);
+      const auto c = in_all_lanes(pass_.coefficients(pass_.published(piece.cell), piece.cell));
+      for (int64_t run = 0; run < piece.runs; ++run) {
+        elements.apply(piece.begin + run * problem_.width, piece.size, kAhead,
+                       [&](int64_t /*i*/) { return c; });
+      }
+    }
+  }
+
+  const Pass& pass_;
+  const Problem& problem_;
+  const CpuRowSplit& split_;
+  const CpuJob& job_;
 };
 
-}  // namespace ridgeline::norm
+}  // namespace ridgeline::norm::RIDGELINE_ISA

@@ -1,16 +1,23 @@
 #pragma once
 
 #include "norm/call.h"
+#include "norm/cpu/plan.h"
 #include "ridgeline/context.h"
 
 namespace ridgeline::norm {
 
-/// Partial results per cell. They depend on the problem alone, and so do the results' bits.
-int64_t cpu_parts(const Problem& problem);
+struct CpuJob {
+  const CpuPlan& plan;
+  Stages stages;
+  void* scratch;
+  ThreadPool* threads;
+};
 
-const char* cpu_strategy(const Problem& problem);
+void run_on_cpu(const ForwardCall& call, const CpuJob& job);
+void run_on_cpu(const BackwardCall& call, const CpuJob& job);
 
-void run_on_cpu(const ForwardCall& call, Stages stages, ThreadPool* threads);
-void run_on_cpu(const BackwardCall& call, Stages stages, ThreadPool* threads);
+/// Reduces, merges and applies. kernels.cpp defines it for each instruction set.
+template <cpu::Isa kTarget, class AnyCall>
+void run_kernels(const AnyCall& call, const CpuJob& job);
 
 }  // namespace ridgeline::norm

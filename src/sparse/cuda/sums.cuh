@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "sparse/epilogue.h"
+#include "sparse/cuda/epilogue.cuh"
 #include "sparse/tiles.h"
 
 namespace ridgeline::sparse {

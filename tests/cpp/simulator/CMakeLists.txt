@@ -1,12 +1,13 @@
 # The sparse kernels' own source, compiled for the CPU. The headers here hide those of the same name.
 set(sources
-  core/layout.cpp core/staging.cpp core/trace.cpp cpu/copy.cpp sparse/conversion.cpp
-  sparse/cpu/run.cpp sparse/plan.cpp sparse/product.cpp sparse/validate.cpp)
+  core/layout.cpp core/staging.cpp core/trace.cpp cpu/copy.cpp cpu/default_threads.cpp cpu/isa.cpp
+  cpu/stages.cpp sparse/conversion.cpp sparse/cpu/run.cpp sparse/plan.cpp sparse/product.cpp
+  sparse/validate.cpp)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 
 add_executable(simulated_tests ${sources} kernels.cpp machine.cpp runtime.cpp ../sparse_test.cpp)
 target_include_directories(simulated_tests PRIVATE . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(simulated_tests PRIVATE RIDGELINE_HAS_CUDA=1 RIDGELINE_SIMULATED)
 target_compile_options(simulated_tests PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
-target_link_libraries(simulated_tests PRIVATE GTest::gtest_main)
+target_link_libraries(simulated_tests PRIVATE ${RIDGELINE_CPU_KERNELS} GTest::gtest_main)
 add_test(NAME simulated COMMAND simulated_tests --gtest_filter=*cuda*)

@@ -1,4 +1,4 @@
-// From sums to stored results, for every kernel.
+// From sums to stored results, for both engines.
 //
 // A thread holds patches of two rows by two tokens, eight tokens apart: the tensor cores' order.
 // The sums must stay in registers, so each step is a loop over all of them behind one branch.
@@ -13,7 +13,6 @@ namespace ridgeline::sparse {
 
 inline constexpr int kPatchSums = 4;
 inline constexpr int kPatchTokens = 8;
-inline constexpr float kLeakySlope = 0.01F;
 
 template <class S, int kSums>
 class Finisher {

@@ -1,0 +1,44 @@
+// A vector of partial results, one in each lane.
+#pragma once
+
+#include "cpu/vector.h"
+#include "norm/totals.h"
+
+namespace ridgeline::norm::RIDGELINE_ISA {
+
+using namespace cpu::RIDGELINE_ISA;
+
+/// Unlike `Moments`, these have no branch for an empty lane, whose numbers must all be zero.
+template <class A>
+struct LaneMoments {
+  using V = Vector<A>;
+  V count, mean, m2;
+
+  static LaneMoments from_sums(V count, V centre, Sums<V> sums) {
+    const V shift = sums.first / V(count.raw == 0 ? 1 : count.raw);
+    const V m2 = sums.second - sums.first * shift;
+    return {count, centre + shift, m2.raw < 0 ? 0 : m2.raw};
+  }
+
+  /// Only `b` may have empty lanes.
+  friend LaneMoments merge(const LaneMoments& a, const LaneMoments& b) {
+    const V count = a.count + b.count;
+    const V delta = b.mean - a.mean;
+    const V step = delta * (b.count / count);
+    return {count, a.mean + step, a.m2 + b.m2 + delta * step * a.count};
+  }
+
+  Moments<A> lane(int i) const { return {count.raw[i], mean.raw[i], m2.raw[i]}; }
+};
+
+template <class A>
+struct LaneSums {
+  using V = Vector<A>;
+  Sums<V> sums;
+
+  static LaneSums from_sums(V /*count*/, V /*centre*/, Sums<V> sums) { return {sums}; }
+  friend LaneSums merge(const LaneSums& a, const LaneSums& b) { return {merge(a.sums, b.sums)}; }
+  Sums<A> lane(int i) const { return {sums.first.raw[i], sums.second.raw[i]}; }
+};
+
+}  // namespace ridgeline::norm::RIDGELINE_ISA
