@@ -1,10 +1,13 @@
 #include "tensors.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
+#include <memory>
 #include <sstream>
 #include <stdexcept>
 
@@ -64,6 +67,24 @@ void* current_stream(int device) {
   return stream;
 }
 
+// The first touch of fresh memory costs several times what a kernel does, unless its pages are huge.
+// PyTorch asks for those only if THP_MEM_ALLOC_ENABLE is 1. Here, it takes a 0 to refuse them.
+Tensor with_huge_pages(Tensor fresh) {
+  static const bool refused = [] {
+    const char* setting = std::getenv("THP_MEM_ALLOC_ENABLE");
+    return setting != nullptr && *setting == '0';
+  }();
+  if (refused || !fresh.is_cpu()) return fresh;
+  constexpr std::size_t kPage = 2 << 20;
+  std::size_t bytes = fresh.numel() * fresh.element_size();
+  void* start = fresh.mutable_data_ptr();
+  // Only pages that lie wholly within the tensor, so that no more memory is taken.
+  if (bytes >= 2 * kPage && std::align(kPage, kPage, start, bytes) != nullptr) {
+    madvise(start, bytes / kPage * kPage, MADV_HUGEPAGE);
+  }
+  return fresh;
+}
+
 class TorchThreads final : public ThreadPool {
   int size() const override { return static_cast<int>(torch::stable::get_num_threads()); }
 
@@ -100,12 +121,12 @@ Tensor allocate(const Dims& sizes, DType dtype, Device device) {
                                device.index, &handle) != AOTI_TORCH_SUCCESS) {
     out_of_memory(sizes.front() * strides.front() * aoti_torch_dtype_element_size(code));
   }
-  return Tensor(handle);
+  return with_huge_pages(Tensor(handle));
 }
 
 Tensor allocate_like(const Tensor& tensor) {
   try {
-    return torch::stable::empty_like(tensor);
+    return with_huge_pages(torch::stable::empty_like(tensor));
   } catch (const std::exception&) {
     out_of_memory(tensor.numel() * tensor.element_size());
   }

@@ -89,7 +89,11 @@ RIDGELINE_INLINE Raw fused(Raw a, Raw b, Raw c) {
 
 template <class Raw>
 RIDGELINE_INLINE Raw permute(Raw values, Ints index) {
+#if __has_builtin(__builtin_shuffle)
+  return __builtin_shuffle(values, index);
+#else
   return tabulate<Raw>([&](int i) { return values[index[i]]; });
+#endif
 }
 
 /// A bit for each lane that `is_open`.

@@ -85,7 +85,7 @@ class DecodingWorkload:
         decode = functools.partial(model, torch.zeros(1, dtype=torch.int64, device=device))
 
         def time_and_size() -> tuple[float, float]:
-            return timing.microseconds_per_call([decode], device) / 1e3, _megabytes(model)
+            return timing.microseconds_each({0: [decode]}, device)[0] / 1e3, _megabytes(model)
 
         dense = time_and_size()
         with contextlib.redirect_stderr(io.StringIO()):  # the suite has its own progress bar

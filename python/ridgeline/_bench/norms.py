@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -51,18 +49,18 @@ class NormWorkload:
     def trains(self) -> bool:
         return self.mode in ("training", "residual")
 
-    def shrunk(self, elements: int) -> "NormWorkload":
-        """The same channels, with the longest other axis halved until it fits."""
-        shape = list(self.shape)
-        while math.prod(shape) > elements:
-            axis = max((0, *range(2, len(shape))), key=shape.__getitem__)
-            shape[axis] = (shape[axis] + 1) // 2
-        return dataclasses.replace(self, shape=tuple(shape))
+    def on_cpu(self, dtype: torch.dtype, layout: str) -> "NormWorkload":
+        stem = self.name.replace("-cl", "")
+        name = f"{stem}{'-cl' if layout == 'last' else ''}-{timing.SHORT_NAMES[dtype]}"
+        shape = timing.sized_for_cpu(self.shape, kept=1)
+        return dataclasses.replace(self, name=name, shape=shape, dtype=dtype, layout=layout)
 
     def tensor(self, device: torch.device) -> Tensor:
         axes = list(range(len(self.shape)))
         order = {"first": axes, "last": [0, *axes[2:], 1], "chwn": [*axes[1:], 0]}[self.layout]
-        return torch.empty_permuted(self.shape, order, dtype=self.dtype, device=device).normal_()
+        tensor = torch.empty_permuted(self.shape, order, dtype=self.dtype, device=device)
+        tensor.permute(order).normal_()  # several times faster in memory's order
+        return tensor
 
     def block(self, device: torch.device, layers: Any = nn) -> nn.Module:
         block = Block(
@@ -94,18 +92,12 @@ class NormWorkload:
             blocks[COMPILED] = timing.compiled(copy.deepcopy(eager))
         self._check(blocks[OURS], eager, *rotation[0])
 
-        def time(phase: Callable[..., object], *block: nn.Module) -> float:
-            calls = [functools.partial(phase, *block, *operands) for operands in rotation]
-            return timing.microseconds_per_call(calls, device)
-
-        stream = time(lambda inputs, _: -inputs[0].detach())
-        times = {
-            name: {label: time(phase, block) for label, phase in self.phases().items()}
-            for name, block in blocks.items()
-        }
+        times, stream = timing.time_phases(blocks, self.phases(), stream_over, rotation, device)
         table = "Norm and activation" if self.mode == "training" else "Other modes"
-        setup = dataclasses.asdict(self) | {"dtype": str(self.dtype).removeprefix("torch.")}
-        return Result(self.name, f"{table}, µs", times, stream, setup=setup)
+        setup = dataclasses.asdict(self) | {"dtype": timing.dtype_name(self.dtype)}
+        return Result(
+            self.name, f"{table}, µs", times, stream, by_peer=device.type == "cpu", setup=setup
+        )
 
     def _check(self, ours: nn.Module, eager: nn.Module, inputs: list[Tensor], grad: Tensor) -> None:
         exact = copy.deepcopy(eager).float()
@@ -114,6 +106,10 @@ class NormWorkload:
         if self.trains:
             pairs += zip(_step(ours, inputs, grad), _step(exact, wide, grad.float()), strict=True)
         timing.check_close(self.name, pairs)
+
+
+def stream_over(inputs: list[Tensor], grad: Tensor) -> object:
+    return -inputs[0].detach()
 
 
 def _forward(block: nn.Module, inputs: list[Tensor], grad: Tensor) -> object:
@@ -158,3 +154,20 @@ WORKLOADS = [NormWorkload(*row) for row in (
      "inference"),
 )]
 # fmt: on
+
+
+def workloads(device: torch.device) -> list[NormWorkload]:
+    """On the CPU, each in both dtypes, and the plain training steps in both usual layouts."""
+    if device.type == "cuda":
+        return WORKLOADS
+    variants = {
+        (variant := workload.on_cpu(dtype, layout)).name: variant
+        for workload in WORKLOADS
+        for layout in (
+            ("first", "last")
+            if workload.mode == "training" and workload.layout != "chwn"
+            else (workload.layout,)
+        )
+        for dtype in timing.CPU_DTYPES
+    }
+    return list(variants.values())

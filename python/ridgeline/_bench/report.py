@@ -1,5 +1,6 @@
 """Results as tables, JSON and a chart."""
 
+import collections
 import dataclasses
 import json
 import statistics
@@ -16,6 +17,8 @@ from ridgeline._bench.timing import device_name
 
 
 def _ratios(result: Result) -> dict[str, float]:
+    if result.ratios:
+        return result.ratios
     if result.by_peer:
         return {f"speed-up over {name}": ratio for name, ratio in result.speedups().items()}
     return {"speed-up": result.speedup()}
@@ -59,10 +62,13 @@ def print_tables(results: list[Result], device: torch.device) -> None:
             )
         for row in rows:
             table.add_row(*(row.get(heading, "") for heading in headings))
-        ratios = [_ratios(result) for result in members]
+        ratios = collections.defaultdict(list)  # a peer may have failed on some workloads
+        for result in members:
+            for heading, ratio in _ratios(result).items():
+                ratios[heading].append(ratio)
         means = ", ".join(
-            f"{heading} {statistics.geometric_mean(row[heading] for row in ratios):.2f}"
-            for heading in ratios[0]
+            f"{heading} {statistics.geometric_mean(column):.2f}"
+            for heading, column in ratios.items()
         )
         console.print(f"\n{title} (geometric mean {means})", table)
 

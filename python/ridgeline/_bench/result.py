@@ -21,6 +21,8 @@ class Result:
     """Figures other than times: by heading, then by implementation."""
     by_peer: bool = False
     """Whether each peer gets a speed-up of its own."""
+    ratios: dict[str, float] = dataclasses.field(default_factory=dict)
+    """By heading, what the table shows in place of speed-ups."""
     setup: dict[str, object] = dataclasses.field(default_factory=dict)
 
     def headline(self, implementation: str) -> float:

@@ -16,11 +16,11 @@ from ridgeline.nn import SparseLinear
 
 CUSPARSELT = "cuSPARSELt"
 _RESULTS = {
+    torch.float32: torch.float32,
     torch.bfloat16: torch.bfloat16,
     torch.int8: torch.int32,  # the only result of PyTorch's dense int8 product
     torch.float8_e4m3fn: torch.bfloat16,
 }
-_SHORT_NAMES = dict(zip(_RESULTS, ("bf16", "int8", "fp8"), strict=True))
 
 Calls = list[Callable[[], Tensor]]
 
@@ -39,8 +39,15 @@ def _padded(x: Tensor, multiple: int) -> Tensor:
 
 def _dense_forms(pairs: list[tuple[Tensor, Tensor]]) -> Iterator[Calls]:
     x = pairs[0][0]
-    if x.dtype == torch.bfloat16:
+    if x.dtype.itemsize > 1:
         yield [functools.partial(nn.functional.linear, x, w) for x, w in pairs]
+        if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            # The default goes to MKL, which is slow on processors other than Intel's.
+            ops = torch.ops.mkldnn
+            packed = [(x, ops._reorder_linear_weight(w, len(x))) for x, w in pairs]
+            yield [
+                functools.partial(ops._linear_pointwise, *xw, None, "none", [], "") for xw in packed
+            ]
     elif x.dtype == torch.int8:
         yield [functools.partial(torch._int_mm, _padded(x, 32), w.T) for x, w in pairs]
         yield [functools.partial(torch._int_mm, w, _padded(x, 8).T) for x, w in pairs]
@@ -70,7 +77,7 @@ class ProductWorkload:
 
     @property
     def name(self) -> str:
-        return f"sparse-{_SHORT_NAMES[self.dtype]}-{self.rows}x{self.columns}-{self.tokens}"
+        return f"sparse-{timing.SHORT_NAMES[self.dtype]}-{self.rows}x{self.columns}-{self.tokens}"
 
     def compile_peer(self, device: torch.device) -> None:
         """Compiled code calls the same libraries."""
@@ -83,7 +90,7 @@ class ProductWorkload:
                 _random(self.tokens, self.columns, self.dtype, device),
                 sparse.prune(_random(self.rows, self.columns, self.dtype, device)),
             )
-            for _ in range(copies if device.type == "cuda" else 2)
+            for _ in range(copies)
         ]
 
     def measure(self, device: torch.device, with_compile: bool) -> Result:
@@ -98,12 +105,13 @@ class ProductWorkload:
         forms = {OURS: iter([ours]), EAGER: _dense_forms(pairs)}
         if device.type == "cuda" and torch.backends.cusparselt.is_available():
             forms[CUSPARSELT] = _cusparselt_forms(pairs)
+        rivals = {(name, i): calls for name in forms for i, calls in enumerate(forms[name])}
+        found = timing.microseconds_each(rivals, device)
         times = {
-            name: {"forward": min(timing.microseconds_per_call(calls, device) for calls in each)}
-            for name, each in forms.items()
+            name: {"forward": min(time for (rival, _), time in found.items() if rival == name)}
+            for name in forms
         }
-        dtype = str(self.dtype).removeprefix("torch.")
-        setup = dataclasses.asdict(self) | {"dtype": dtype}
+        setup = dataclasses.asdict(self) | {"dtype": timing.dtype_name(self.dtype)}
         return Result(self.name, "Sparse linear, µs", times, by_peer=True, setup=setup)
 
 
@@ -144,14 +152,16 @@ class EagerWorkload:
 
 
 def workloads(device: torch.device) -> list[Workload]:
-    on_gpu = device.type == "cuda"
-    narrow, wide = (4096, 14336) if on_gpu else (1024, 3584)
-    weights = ((narrow, narrow), (wide, narrow), (narrow, wide))
-    tokens = (1, 16, 128, 1024, 8192) if on_gpu else (1, 16, 128)
-    has_float8 = not on_gpu or torch.cuda.get_device_capability(device) >= (8, 9)
-    dtypes = [dtype for dtype in _RESULTS if has_float8 or dtype != torch.float8_e4m3fn]
+    if device.type == "cuda":
+        weights = [(4096, 4096), (14336, 4096), (4096, 14336)]
+        tokens = [1, 16, 128, 1024, 8192]
+        dtypes = [torch.bfloat16, torch.int8]
+        if torch.cuda.get_device_capability(device) >= (8, 9):
+            dtypes.append(torch.float8_e4m3fn)
+    else:
+        weights, tokens, dtypes = [(8192, 4096)], [1, 16, 512], [*timing.CPU_DTYPES, torch.int8]
     products = [
         ProductWorkload(*weight, count, dtype)
         for dtype, weight, count in itertools.product(dtypes, weights, tokens)
     ]
-    return [*products, EagerWorkload(narrow)]
+    return [*products, EagerWorkload(4096 if device.type == "cuda" else 1024)]

@@ -9,10 +9,9 @@ import sys
 
 import torch
 
-from ridgeline._bench import decoding, host, models, norms, profiler, sparse, weight_norms
+from ridgeline._bench import decoding, host, models, norms, profiler, scaling, sparse, weight_norms
 from ridgeline._bench.result import Workload
 
-_CPU_ELEMENTS = 1 << 23
 _WORKER_BYTES = 6 << 30
 _NEEDS = {
     "torchvision": r"resnet\d\d",
@@ -22,8 +21,8 @@ _NEEDS = {
 
 
 def workloads(device: torch.device) -> list[Workload]:
-    kernels = [w if device.type == "cuda" else w.shrunk(_CPU_ELEMENTS) for w in norms.WORKLOADS]
-    found: list[Workload] = [*kernels, *host.WORKLOADS, *weight_norms.WORKLOADS]
+    found: list[Workload] = [*norms.workloads(device), *host.WORKLOADS]
+    found += [*weight_norms.workloads(device), *scaling.workloads(device)]
     found += [*sparse.workloads(device), *decoding.WORKLOADS, *profiler.WORKLOADS]
     found += models.WORKLOADS
     for package, pattern in _NEEDS.items():

@@ -1,5 +1,7 @@
 """The timers that all workloads share."""
 
+import ctypes
+import functools
 import gc
 import itertools
 import math
@@ -13,14 +15,39 @@ from typing import Any, TypeVar
 import torch
 
 Key = TypeVar("Key")
+Calls = Sequence[Callable[[], object]]
 
-_CALLS_A_TURN = 10
+SHORT_NAMES = {
+    torch.float32: "f32",
+    torch.bfloat16: "bf16",
+    torch.int8: "int8",
+    torch.float8_e4m3fn: "fp8",
+}
+CPU_DTYPES = (torch.float32, torch.bfloat16)
+
+_CPU_ROUNDS = 5
+_CPU_ELEMENTS = 12_000_000
 ROTATED_BYTES = 300_000_000
 """Inputs are rotated through this much memory, so that no call finds its data in a cache."""
 
 
 def copies_to_rotate(shape: Sequence[int], dtype: torch.dtype) -> int:
     return max(math.ceil(ROTATED_BYTES / (math.prod(shape) * dtype.itemsize)), 2)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def sized_for_cpu(shape: Sequence[int], kept: int) -> tuple[int, ...]:
+    """6 to 12 million elements, by halving the longest axis but `kept` or doubling the first."""
+    sizes = list(shape)
+    others = [axis for axis in range(len(sizes)) if axis != kept]
+    while math.prod(sizes) > _CPU_ELEMENTS:
+        sizes[max(others, key=sizes.__getitem__)] //= 2
+    while 2 * math.prod(sizes) <= _CPU_ELEMENTS:
+        sizes[others[0]] *= 2
+    return tuple(sizes)
 
 
 def compiled(function: Any) -> Any:
@@ -59,7 +86,10 @@ def wall_seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def seconds_in_turns(
-    work: Mapping[Key, Callable[[], object]], turns: int, device: torch.device
+    work: Mapping[Key, Callable[[], object]],
+    turns: int,
+    device: torch.device,
+    calls_a_turn: int = 10,
 ) -> dict[Key, float]:
     """The median wall time of each.
 
@@ -69,8 +99,20 @@ def seconds_in_turns(
     times: dict[Key, list[float]] = {key: [] for key in work}
     for _ in range(turns):
         for key, call in work.items():
-            times[key] += [wall_seconds(call, device) for _ in range(_CALLS_A_TURN)]
+            times[key] += [wall_seconds(call, device) for _ in range(calls_a_turn)]
     return {key: statistics.median(seconds) for key, seconds in times.items()}
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc reuse memory, as a GPU's allocator does, for the rest of the process.
+
+    Otherwise every large result is new to the process, and page faults are most of what is timed.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
 
 
 def release_memory(device: torch.device) -> None:
@@ -79,18 +121,45 @@ def release_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
-def microseconds_per_call(calls: Sequence[Callable[[], object]], device: torch.device) -> float:
-    """The median over rounds of all `calls`. On a GPU each is a graph, without host time."""
+def _run_round(calls: Calls) -> list[object]:
+    return [call() for call in calls]  # kept, so that the outputs rotate too
 
-    def run_round() -> list[object]:
-        return [call() for call in calls]  # kept, so that the outputs rotate too
 
-    if device.type == "cpu":
-        calls[0]()
-        return (
-            statistics.median(wall_seconds(run_round, device) for _ in range(3)) / len(calls) * 1e6
-        )
+def microseconds_each(rivals: Mapping[Key, Calls], device: torch.device) -> dict[Key, float]:
+    """The time of one call, as the median over rounds of a rival's calls.
 
+    On a GPU a round is a graph, without host time. On the CPU, which others share, rivals take
+    turns.
+    """
+    if device.type == "cuda":
+        return {key: _graph_microseconds(calls) for key, calls in rivals.items()}
+    rounds = {key: functools.partial(_run_round, calls) for key, calls in rivals.items()}
+    for run in rounds.values():
+        run()
+    seconds = seconds_in_turns(rounds, _CPU_ROUNDS, device, calls_a_turn=1)
+    return {key: seconds[key] / len(calls) * 1e6 for key, calls in rivals.items()}
+
+
+def time_phases(
+    subjects: Mapping[str, Any],
+    phases: Mapping[str, Callable[..., object]],
+    stream: Callable[..., object],
+    rotation: Sequence[Sequence[Any]],
+    device: torch.device,
+) -> tuple[dict[str, dict[str, float]], float]:
+    """Microseconds of each `phase(subject, *operands)`, and of `stream(*operands)`."""
+    work: dict[object, Callable[..., object]] = {stream: stream}
+    for (name, subject), (label, phase) in itertools.product(subjects.items(), phases.items()):
+        work[name, label] = functools.partial(phase, subject)
+    times = microseconds_each(
+        {key: [functools.partial(call, *each) for each in rotation] for key, call in work.items()},
+        device,
+    )
+    by_subject = {name: {label: times[name, label] for label in phases} for name in subjects}
+    return by_subject, times[stream]
+
+
+def _graph_microseconds(calls: Calls) -> float:
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -101,7 +170,7 @@ def microseconds_per_call(calls: Sequence[Callable[[], object]], device: torch.d
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         graph.capture_begin()
-        run_round()
+        _run_round(calls)
         graph.capture_end()
     time.sleep(0.15)  # kernels run slower for a moment after memory has been freed
 

@@ -31,6 +31,10 @@ class WeightWorkload:
     dtype: torch.dtype
     dim: int
 
+    def on_cpu(self, dtype: torch.dtype) -> "WeightWorkload":
+        shape = timing.sized_for_cpu(self.shape, kept=self.dim)
+        return WeightWorkload(f"{self.name}-{timing.SHORT_NAMES[dtype]}", shape, dtype, self.dim)
+
     def operands(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         v, grad = (torch.randn(self.shape, dtype=self.dtype, device=device) for _ in range(2))
         kept = [size if axis == self.dim else 1 for axis, size in enumerate(self.shape)]
@@ -64,17 +68,12 @@ class WeightWorkload:
         found, expected = self.step(ops[OURS], *rotation[0]), self.step(ops[EAGER], *wide)
         timing.check_close(self.name, zip(found, expected, strict=True))
 
-        def time(phase: Callable[..., object], *op: Op) -> float:
-            calls = [functools.partial(phase, *op, *operands) for operands in rotation]
-            return timing.microseconds_per_call(calls, device)
-
-        stream = time(lambda v, *_: -v.detach())
-        times = {
-            name: {"forward": time(self.forward, op), "step": time(self.step, op)}
-            for name, op in ops.items()
-        }
-        setup = dataclasses.asdict(self) | {"dtype": str(self.dtype).removeprefix("torch.")}
-        return Result(self.name, "Weight norm, µs", times, stream, setup=setup)
+        phases = {"forward": self.forward, "step": self.step}
+        times, stream = timing.time_phases(ops, phases, lambda v, *_: -v.detach(), rotation, device)
+        setup = dataclasses.asdict(self) | {"dtype": timing.dtype_name(self.dtype)}
+        return Result(
+            self.name, "Weight norm, µs", times, stream, by_peer=device.type == "cpu", setup=setup
+        )
 
 
 def _infer(model: nn.Module, optimiser: torch.optim.Optimizer, clip: Tensor) -> None:
@@ -141,13 +140,21 @@ class VocoderWorkload:
         return model
 
 
-WORKLOADS: list[Workload] = [
+_WEIGHTS = [
     WeightWorkload("wn-vocoder", (256, 256, 11), torch.float32, 0),
     WeightWorkload("wn-period-disc", (1024, 1024, 5, 1), torch.float32, 0),
     WeightWorkload("wn-wav2vec2", (1024, 64, 128), torch.float32, 2),
     WeightWorkload("wn-large-first", (8192, 8192), torch.float16, 0),
     WeightWorkload("wn-large-last", (8192, 8192), torch.float16, 1),
+]
+_VOCODERS = [
     VocoderWorkload("wn-hifigan", nn.utils.parametrizations.weight_norm),
     VocoderWorkload("wn-hifigan-hook", nn.utils.weight_norm),
     VocoderWorkload("wn-hifigan-folded", nn.utils.parametrizations.weight_norm, folded=True),
 ]
+
+
+def workloads(device: torch.device) -> list[Workload]:
+    if device.type == "cuda":
+        return [*_WEIGHTS, *_VOCODERS]
+    return [*(w.on_cpu(dtype) for w in _WEIGHTS for dtype in timing.CPU_DTYPES), *_VOCODERS]

@@ -32,6 +32,8 @@ def run(filter: str, json: Path | None, plot: Path | None, no_compile: bool) -> 
         raise UsageError(f"no workload matches {filter!r}; there are: {names}")
     _check_outputs(json, plot)
 
+    if device.type == "cpu":
+        timing.keep_freed_memory()
     if not no_compile:
         suite.compile_ahead(chosen, device)
     results = []

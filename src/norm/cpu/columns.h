@@ -146,7 +146,7 @@ class Columns {
       const bool whole = row < share.rows;
       rows = whole ? std::min(kBand, share.rows - row) : 1;
       for_each_vector<A>(whole ? panel.columns : share.extra, [&](int64_t i, int count) {
-        const Coefficients<V> c = strip[i / kLanes<A>];
+        const Coefficients<V>& c = strip[i / kLanes<A>];
         Sums<V> own = sums[i / kLanes<A>];
         for (int r = 0; r < rows; ++r) {
           const int64_t at = share.begin + (row + r) * width + i;
@@ -212,7 +212,7 @@ class Columns {
       for (int row = 0; row < share.rows + (share.extra > 0); ++row) {
         elements.apply(share.begin + row * split_.width,
                        row < share.rows ? panel.columns : share.extra, distance,
-                       [&](int64_t i) { return strip[i / kLanes<A>]; });
+                       [&](int64_t i) -> auto& { return strip[i / kLanes<A>]; });
       }
     }
   }

@@ -53,7 +53,7 @@ class ForwardElements {
       const int64_t at = begin + i;
       prefetch(at + ahead);
       prefetch_at(output_, at + ahead);
-      const Coefficients<V> c = lanes(i);
+      const Coefficients<V>& c = lanes(i);
       V z = multiply_add(terms(at, count, c).first, c.scale, c.shift);
       if (residual_ != nullptr) {
         prefetch_at(residual_, at + ahead);
@@ -109,7 +109,7 @@ class BackwardElements {
     for_each_vector<A>(size, [&](int64_t i, int count) {
       const int64_t at = begin + i;
       prefetch(at + ahead);
-      const Coefficients<V> c = lanes(i);
+      const Coefficients<V>& c = lanes(i);
       const auto [dz, d] = terms(at, count, c);
       if (grad_residual_ != nullptr) store(grad_residual_ + at, dz, count);
       if (grad_input_ == nullptr) return;

@@ -114,7 +114,7 @@ class Rows {
       const auto c = in_all_lanes(pass_.coefficients(pass_.published(piece.cell), piece.cell));
       for (int64_t run = 0; run < piece.runs; ++run) {
         elements.apply(piece.begin + run * problem_.width, piece.size, kAhead,
-                       [&](int64_t /*i*/) { return c; });
+                       [&](int64_t /*i*/) -> auto& { return c; });
       }
     }
   }
