@@ -5,12 +5,12 @@ INSTALL := .venv/bin/python -m pip install --quiet
 
 CXX_SOURCES := $(shell find include src bindings tests examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 
-.PHONY: demo test setup build lint format wheel
+.PHONY: demo test setup build sanitize lint format wheel
 
 demo: build
 	ridgeline demo
 
-test: setup lint
+test: setup lint sanitize
 	ctest --test-dir build/main --output-on-failure
 	pytest
 
@@ -21,6 +21,12 @@ build: .venv/build.stamp
 	$(INSTALL) --no-build-isolation --editable . --config-settings=build-dir=build/main \
 	  --config-settings=cmake.define.RIDGELINE_TESTS=$(if $(wildcard .venv/test.stamp),ON,OFF) \
 	  --config-settings=cmake.define.RIDGELINE_WERROR=$(if $(CI),ON,OFF)
+
+# The core alone, as C++ users build it, but without CUDA.
+sanitize: .venv/build.stamp
+	cmake -S . -B build/sanitized -G Ninja -DRIDGELINE_SANITIZE=ON -DRIDGELINE_TESTS=ON -DRIDGELINE_CUDA=OFF
+	cmake --build build/sanitized
+	ctest --test-dir build/sanitized --output-on-failure
 
 lint: setup
 	ruff check

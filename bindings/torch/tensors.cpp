@@ -67,8 +67,9 @@ void* current_stream(int device) {
   return stream;
 }
 
-// The first touch of fresh memory costs several times what a kernel does, unless its pages are huge.
-// PyTorch asks for those only if THP_MEM_ALLOC_ENABLE is 1. Here, it takes a 0 to refuse them.
+// The first touch of fresh memory costs several times what a kernel does, unless its pages are
+// huge. PyTorch asks for those only if THP_MEM_ALLOC_ENABLE is 1. Here, it takes a 0 to refuse
+// them.
 Tensor with_huge_pages(Tensor fresh) {
   static const bool refused = [] {
     const char* setting = std::getenv("THP_MEM_ALLOC_ENABLE");

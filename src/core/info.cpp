@@ -20,8 +20,8 @@ std::string describe_isa() {
 std::string describe_build() {
   std::string devices;
   if constexpr (cuda::kBuilt) devices = cuda::describe_devices();
-  return concat("version: ", RIDGELINE_VERSION, "\nCPU instruction set: ",
-                describe_isa(), "\nGPU targets: ", RIDGELINE_GPU_TARGETS, "\n", devices);
+  return concat("version: ", RIDGELINE_VERSION, "\nCPU instruction set: ", describe_isa(),
+                "\nGPU targets: ", RIDGELINE_GPU_TARGETS, "\n", devices);
 }
 
 }  // namespace ridgeline

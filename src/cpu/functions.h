@@ -26,7 +26,8 @@ RIDGELINE_INLINE Vector<float> quick_exp(Vector<float> x) {
   const Vector<float> n = rounded - kRounder;
   const Vector<float> r = multiply_add(n, -kLn2Low, multiply_add(n, -kLn2High, x));
   // A minimax fit of the relative error, for |r| <= ln(2) / 2.
-  return polynomial(r, 0.00829031325F, 0.0418979856F, 0.166676366F, 0.499991491F, 0.999999707F, 1.F) *
+  return polynomial(r, 0.00829031325F, 0.0418979856F, 0.166676366F, 0.499991491F, 0.999999707F,
+                    1.F) *
          Floats(Words(rounded.raw) << 23);
 }
 
@@ -36,7 +37,8 @@ RIDGELINE_INLINE Vector<double> quick_exp(Vector<double> x) {
 
 /// The probability of a standard normal value below z, where `bell` is exp(-z^2 / 2).
 RIDGELINE_INLINE Vector<float> normal_cdf(Vector<float> z, Vector<float> bell) {
-  const Vector<float> t = 1 / multiply_add(Vector<float>(Floats(Ints(z.raw) & INT32_MAX)), 0.35F, 1);
+  const Vector<float> t =
+      1 / multiply_add(Vector<float>(Floats(Ints(z.raw) & INT32_MAX)), 0.35F, 1);
   // A minimax fit of the tail over the bell, with a relative error under 1.5e-7 (1 + z^2 / 2).
   const Vector<float> tail = bell * t *
                              polynomial(t, 0.045832572F, -0.189131442F, 0.218319447F,

@@ -1,7 +1,8 @@
 // The compiler's vector types, and in portable form the few steps that have no operator.
 // x86.h overloads those that a compiler would not find the instruction for.
 //
-// Whatever includes this is compiled once per instruction set, and lives in a namespace of its name.
+// Whatever includes this is compiled once per instruction set, and lives in a namespace of its
+// name.
 #pragma once
 
 #include <cstring>

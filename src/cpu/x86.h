@@ -49,7 +49,9 @@ RIDGELINE_INLINE void write_first(void* to, int bytes, Raw raw) {
 
 RIDGELINE_INLINE Ints extend(Shorts values) { return Ints(_mm512_cvtepu16_epi32(__m256i(values))); }
 RIDGELINE_INLINE Ints extend(Bytes values) { return Ints(_mm512_cvtepi8_epi32(__m128i(values))); }
-RIDGELINE_INLINE Shorts shorten(Words values) { return Shorts(_mm512_cvtepi32_epi16(__m512i(values))); }
+RIDGELINE_INLINE Shorts shorten(Words values) {
+  return Shorts(_mm512_cvtepi32_epi16(__m512i(values)));
+}
 RIDGELINE_INLINE Floats from_halves(Shorts bits) { return _mm512_cvtph_ps(__m256i(bits)); }
 RIDGELINE_INLINE Shorts to_halves(Floats values) {
   return Shorts(_mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
@@ -59,7 +61,9 @@ RIDGELINE_INLINE Doubles fused(Doubles a, Doubles b, Doubles c) { return _mm512_
 RIDGELINE_INLINE Floats permute(Floats values, Ints index) {
   return _mm512_permutexvar_ps(__m512i(index), values);
 }
-RIDGELINE_INLINE unsigned open_bits(Floats z) { return _mm512_cmp_ps_mask(z, Floats{}, _CMP_NLE_UQ); }
+RIDGELINE_INLINE unsigned open_bits(Floats z) {
+  return _mm512_cmp_ps_mask(z, Floats{}, _CMP_NLE_UQ);
+}
 
 #elif RIDGELINE_BYTES(RIDGELINE_ISA) == 32
 

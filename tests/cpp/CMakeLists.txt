@@ -6,11 +6,29 @@ FetchContent_Declare(GTest
   FIND_PACKAGE_ARGS)
 FetchContent_MakeAvailable(GTest)
 
-add_executable(ridgeline_tests core_test.cpp norm_test.cpp plan_test.cpp
+add_executable(ridgeline_tests core_test.cpp cpu_test.cpp norm_test.cpp plan_test.cpp
   sparse_plan_test.cpp sparse_test.cpp weight_norm_test.cpp)
 target_link_libraries(ridgeline_tests PRIVATE ridgeline_objects GTest::gtest_main
   $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 add_test(NAME unit COMMAND ridgeline_tests)
+
+# The narrower instruction sets: forced here, and chosen by emulated processors that have no more.
+find_program(RIDGELINE_QEMU qemu-x86_64)
+function(test_isa isa processor)
+  add_test(NAME ${isa} COMMAND ridgeline_tests)
+  set_tests_properties(${isa} PROPERTIES
+    ENVIRONMENT "RIDGELINE_CPU_ISA=${isa};EXPECTED_ISA=${isa};CUDA_VISIBLE_DEVICES="
+    SKIP_REGULAR_EXPRESSION "goes no further")
+  if(RIDGELINE_QEMU AND NOT RIDGELINE_SANITIZE)
+    add_test(NAME ${processor} COMMAND ${RIDGELINE_QEMU} -cpu ${processor} $<TARGET_FILE:ridgeline_tests>)
+    set_tests_properties(${processor} PROPERTIES
+      ENVIRONMENT "RIDGELINE_CPU_ISA=;EXPECTED_ISA=${isa};CUDA_VISIBLE_DEVICES=")
+  endif()
+endfunction()
+if(TARGET ridgeline_avx2)
+  test_isa(baseline qemu64)
+  test_isa(avx2 Haswell)
+endif()
 
 add_subdirectory(simulator)
 

@@ -14,6 +14,9 @@
 #if RIDGELINE_HAS_CUDA
 #include <cuda_runtime.h>
 #endif
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace ridgeline {
 
@@ -36,6 +39,7 @@ class Buffer {
     }
 #endif
     transfer(true);
+    forbid_guards(true);
   }
 
   Buffer(Device device, const std::vector<T>& values) : Buffer(device, values.size()) {
@@ -44,6 +48,7 @@ class Buffer {
   }
 
   ~Buffer() {
+    forbid_guards(false);
     transfer(false);
     const std::vector<unsigned char> intact(kGuard * sizeof(T), kPoison);
     EXPECT_EQ(std::memcmp(host_.data(), intact.data(), intact.size()), 0) << "underrun";
@@ -72,6 +77,16 @@ class Buffer {
   static constexpr int kPoison = 0xff;  // a NaN in every floating type
 
   std::size_t bytes() const { return host_.size() * sizeof(T); }
+
+  // So that AddressSanitizer sees a stray read as well.
+  void forbid_guards([[maybe_unused]] bool forbidden) {
+#ifdef __SANITIZE_ADDRESS__
+    if (gpu_ != nullptr) return;
+    const auto mark = forbidden ? __asan_poison_memory_region : __asan_unpoison_memory_region;
+    mark(host_.data(), kGuard * sizeof(T));
+    mark(&*(host_.end() - kGuard), kGuard * sizeof(T));
+#endif
+  }
 
   void transfer([[maybe_unused]] bool to_gpu) {
 #if RIDGELINE_HAS_CUDA

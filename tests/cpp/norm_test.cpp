@@ -147,7 +147,9 @@ class Norm : public OnDevice {
  protected:
   template <class T>
   void sweep(DType dtype, double rounding) {
-    for (const Dims& sizes : {Dims{8, 24, 200}, Dims{3, 9, 301}}) {
+    std::vector<Dims> shapes{{8, 24, 200}, {3, 9, 301}};
+    if (device_.type == DeviceType::cpu) shapes.insert(shapes.end(), {{9, 531, 5}, {2, 3, 259}});
+    for (const Dims& sizes : shapes) {
       Trial<T> trial{device_, dtype, rounding, sizes};
       for (const auto kind : {NormKind::instance, NormKind::batch, NormKind::group}) {
         for (const AxisOrder& order :

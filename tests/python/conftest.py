@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from ridgeline import functional
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -10,6 +12,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+CPU_ISAS = ["baseline", "avx2", "avx512"]
 
 # Every GPU strategy, also with the limits so low that small tensors need many blocks, and without
 # the instructions that older cards lack.
@@ -46,15 +50,35 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(None, id="cpu"),
-        *(pytest.param(plan, marks=pytest.mark.gpu, id=f"cuda:{plan}") for plan in GPU_PLANS),
-    ]
-)
+def force(path, monkeypatch):
+    device, _, choice = path.partition(":")
+    monkeypatch.setenv("RIDGELINE_CPU_ISA" if device == "cpu" else "RIDGELINE_PLAN", choice)
+    try:
+        functional.group_norm(torch.ones(1, 1, 1), 1)
+    except ValueError as error:
+        if "goes no further" not in str(error):
+            raise
+        pytest.skip(f"needs {choice}")
+    return device
+
+
+def paths(gpu_plans):
+    on_gpu = [pytest.param(f"cuda:{plan}", marks=pytest.mark.gpu) for plan in gpu_plans]
+    return [*(f"cpu:{isa}" for isa in CPU_ISAS), *on_gpu]
+
+
+@pytest.fixture(params=paths([]))
+def every_isa(request, monkeypatch):
+    force(request.param, monkeypatch)
+
+
+@pytest.fixture(params=paths([""]))
+def isa_device(request, monkeypatch):
+    """The CPU with each instruction set forced in turn, and the GPU."""
+    return force(request.param, monkeypatch)
+
+
+@pytest.fixture(params=paths(GPU_PLANS))
 def planned_device(request, monkeypatch):
-    """The CPU, and the GPU with each plan forced in turn."""
-    if request.param is None:
-        return "cpu"
-    monkeypatch.setenv("RIDGELINE_PLAN", request.param)
-    return "cuda"
+    """The same, and the GPU with each plan."""
+    return force(request.param, monkeypatch)

@@ -1,6 +1,7 @@
 """The command line, the environment variables, and the examples in the manual."""
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -8,8 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import ridgeline
+from ridgeline._bench import suite
 from ridgeline._cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -23,10 +26,23 @@ def python(*args, **environment):
     return done
 
 
+def bench(*arguments):
+    """In a process of its own, since it changes how memory is allocated."""
+    return python("-m", "ridgeline", "bench", *arguments).stdout
+
+
 def test_info():
     text = python("-m", "ridgeline", "info").stdout
     assert f"version: {ridgeline.__version__}" in text
     assert all(f"\n{name}: " in text for name in ("GPU targets", "CPU instruction set", "PyTorch"))
+
+
+@pytest.mark.parametrize(
+    ("setting", "shown"), [("baseline", "baseline\n"), ("mmx", "none (RIDGELINE_CPU_ISA must be")]
+)
+def test_info_shows_the_instruction_set(setting, shown):
+    text = python("-m", "ridgeline", "info", RIDGELINE_CPU_ISA=setting).stdout
+    assert f"CPU instruction set: {shown}" in text
 
 
 def test_without_pytorch():
@@ -44,23 +60,23 @@ def test_demo(capsys):
     assert float(difference) < 0.01 * float(magnitude)
 
 
-def test_bench(tmp_path, capsys):
+def test_bench(tmp_path):
     figures, chart = tmp_path / "figures.json", tmp_path / "chart.png"
     arguments = ["--no-compile", "--json", str(figures), "--plot", str(chart)]
-    assert main(["bench", "28-cl-eval|host-bn$", *arguments]) == 0
+    shown = bench("28(-cl-eval|-eval-cl-f32)$|host-bn$", *arguments)
     kernel, host = json.loads(figures.read_text())["results"]
     assert (
         kernel["speedup"]
         == kernel["times"]["eager"]["forward"] / kernel["times"]["ridgeline"]["forward"]
     )
-    assert f"{host['times']['ridgeline']['step']:.1f}" in capsys.readouterr().out
+    assert f"{host['times']['ridgeline']['step']:.1f}" in shown
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
 def test_sparse_bench(tmp_path):
     figures = tmp_path / "figures.json"
-    workloads = r"sparse-(int8-(1024x1024|4096x4096)-16|eager|decode-bf16)$"
-    assert main(["bench", workloads, "--json", str(figures)]) == 0
+    workloads = r"sparse-(int8-(8192x4096|4096x4096)-16|eager|decode-bf16)$"
+    bench(workloads, "--json", str(figures))
     results = json.loads(figures.read_text())["results"]
     assert len(results) == 3
     assert all(result["speedup"] > 0 for result in results)
@@ -68,9 +84,25 @@ def test_sparse_bench(tmp_path):
     assert 9 / 16 < memory["ridgeline"] / memory["eager"] < 0.85  # embeddings stay dense
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the benchmark would choose the GPU")
+def test_cpu_bench(tmp_path):
+    shapes = [w for w in suite.workloads(torch.device("cpu")) if hasattr(w, "shape")]
+    assert len(shapes) == 74
+    assert all(10e6 <= math.prod(w.shape) * w.dtype.itemsize <= 100e6 for w in shapes)
+
+    figures = tmp_path / "figures.json"
+    workloads = "threads-in|wn-wav2vec2-f32|sparse-f32.*-1$"
+    bench(workloads, "--no-compile", "--json", str(figures))
+    weight, threads, product = json.loads(figures.read_text())["results"]
+    assert min(weight["speedup"], product["speedup"]) > 0
+    for name, times in threads["times"].items():
+        most = times[str(torch.get_num_threads())]
+        assert threads["ratios"][f"gain of {name}"] == times["1"] / most
+
+
 def test_profiler_bench(tmp_path):
     figures = tmp_path / "figures.json"
-    assert main(["bench", "^profiler", "--no-compile", "--json", str(figures)]) == 0
+    bench("^profiler", "--no-compile", "--json", str(figures))
     lines, training = json.loads(figures.read_text())["results"]
     assert lines["times"].keys() == {"ridgeline", "line_profiler"}
     assert training["setup"]["warnings"] == []

@@ -104,8 +104,8 @@ def test_outlier_as_the_first_value(planned_device, layout):
 
 
 @pytest.mark.parametrize("layout", ["first", "last"])
-def test_very_many_values_in_a_group(device, layout):
-    x = laid_out(torch.rand(1, 8, 4_750_000, device=device), layout)
+def test_very_many_values_in_a_group(isa_device, layout):
+    x = laid_out(torch.rand(1, 8, 4_750_000, device=isa_device), layout)
     assert_matches(norm(x, "group", 1), formula(x, "group", 1))
 
 
@@ -212,7 +212,8 @@ def test_zero_eps_and_large_magnitudes(planned_device, kind):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_conversions_of_every_16_bit_value(device, dtype):
+def test_conversions_of_every_16_bit_value(isa_device, dtype):
+    device = isa_device
     x = torch.arange(-(2**15), 2**15, device=device).short().view(dtype).view(1, 1, -1)
     mean, var = torch.zeros(1, device=device), torch.ones(1, device=device)
     for factor in (1.0, 1.5, 0.3, 2.0**-9):

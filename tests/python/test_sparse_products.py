@@ -31,6 +31,11 @@ LAYOUTS = {
 sizes = st.sampled_from([0, 1, 2, 3, 7, 8, 9, 16, 17, 63, 64, 65, 129, 210, 257, 300])
 
 
+@pytest.fixture
+def device(isa_device):
+    return isa_device
+
+
 @settings(max_examples=150)
 @given(st.data(), st.sampled_from(DTYPES), sizes, sizes, sizes, st.booleans(), st.booleans())
 def test_matmul(device, data, dtype, m, groups, n, has_bias, transposed):

@@ -64,8 +64,8 @@ class Columns {
 
   int vectors() const { return split_.strip / kLanes<A>; }
 
-  // The same columns, some 2 KB further down.
-  int64_t ahead() const { return ceil_div(2048 / sizeof(T), split_.strip) * split_.width; }
+  // The same columns, some rows further down.
+  int64_t ahead() const { return ceil_div(kPrefetch<T>, split_.strip) * split_.width; }
 
   Panel panel_at(int64_t index) const {
     const int64_t column = index % split_.strips * split_.strip;
@@ -191,7 +191,8 @@ class Columns {
 
   // Those whose first column is in this panel.
   void merge_statistics(const Panel& panel) const {
-    for (int i = 0; i < std::min<int64_t>(panel.columns, problem_.width - panel.first_column); ++i) {
+    for (int i = 0; i < std::min<int64_t>(panel.columns, problem_.width - panel.first_column);
+         ++i) {
       const Cell cell = cell_of(panel, i);
       if ((panel.first_column + i) % problem_.run == 0 && cell.channel % problem_.group_size == 0) {
         merge_statistic(pass_, cell.sample * problem_.groups + problem_.group_of(cell));

@@ -11,6 +11,10 @@ namespace ridgeline::norm::RIDGELINE_ISA {
 
 using namespace cpu::RIDGELINE_ISA;
 
+/// How many elements ahead memory is asked for. On Zen 5 a step takes 10 to 30% longer without.
+template <class T>
+inline constexpr int64_t kPrefetch = 4096 / sizeof(T);
+
 /// A reduction sums `first`, and `first` times `second`.
 template <class V>
 struct Terms {

@@ -41,8 +41,8 @@ CpuColumnSplit split_columns(const Problem& problem) {
 
 CpuPlan make_cpu_plan(const Problem& problem) {
   CpuPlan plan{.isa = cpu::chosen_isa()};
-  plan.reads_columns =
-      problem.size() > 0 && (problem.run == 1 || (problem.run < kWidestLanes && problem.repeats >= 8));
+  plan.reads_columns = problem.size() > 0 &&
+                       (problem.run == 1 || (problem.run < kWidestLanes && problem.repeats >= 8));
   if (!plan.reads_columns) {
     plan.rows = split_rows(problem);
     plan.parts = plan.rows.pieces;

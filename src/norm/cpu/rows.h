@@ -40,8 +40,6 @@ class Rows {
   using V = Vector<A>;
   using Total = typename Pass::Total;
 
-  static constexpr int64_t kAhead = 2048 / sizeof(T);
-
   /// `runs` stretches of `size` elements, a repeat apart.
   struct Piece {
     Cell cell;
@@ -58,6 +56,11 @@ class Rows {
             std::min(split_.stack, problem_.repeats - repeat)};
   }
 
+  // What follows a short run is another cell's, and would leave the cache again if it were far off.
+  int64_t ahead() const {
+    return std::clamp<int64_t>(problem_.run, kPrefetch<T> / 4, kPrefetch<T>);
+  }
+
   static Coefficients<V> in_all_lanes(const Coefficients<A>& c) {
     return {c.centre, c.scale, c.shift, c.gain, c.offset};
   }
@@ -72,13 +75,14 @@ class Rows {
   template <class Elements>
   Total total_of(const Elements& elements, const Piece& piece, Coefficients<A> prior) const {
     const Coefficients<V> c = in_all_lanes(prior);
+    const int64_t distance = ahead();
     // Two chains of sums take turns, since one would wait for the adder.
     Sums<V> sums{};
     Sums<V> other{};
     for (int64_t run = 0; run < piece.runs; ++run) {
       const int64_t begin = piece.begin + run * problem_.width;
       for_each_vector<A>(piece.size, [&](int64_t i, int count) {
-        elements.prefetch(begin + i + kAhead);
+        elements.prefetch(begin + i + distance);
         accumulate(sums, elements.terms(begin + i, count, c), count);
         std::swap(sums, other);
       });
@@ -113,7 +117,7 @@ class Rows {
       const Piece piece = piece_at(index);
       const auto c = in_all_lanes(pass_.coefficients(pass_.published(piece.cell), piece.cell));
       for (int64_t run = 0; run < piece.runs; ++run) {
-        elements.apply(piece.begin + run * problem_.width, piece.size, kAhead,
+        elements.apply(piece.begin + run * problem_.width, piece.size, ahead(),
                        [&](int64_t /*i*/) -> auto& { return c; });
       }
     }

@@ -12,6 +12,7 @@ using namespace cpu::RIDGELINE_ISA;
 
 using V = Vector<float>;
 
+inline constexpr int kPairs = kBandRows / 2;
 inline constexpr int kQuadValues = 2 * kQuadGroups;
 /// A step is a vector's worth of columns, so its stored values fill half a vector for each row.
 inline constexpr int kStepValues = kLanes<float> / 2;
@@ -59,6 +60,15 @@ class QuadPair {
   const T *even_, *odd_;
   std::uint32_t codes_;
 };
+
+/// Asks for a pair's share of the next `kBytes`, which follow those at `current`.
+template <int kBytes>
+RIDGELINE_INLINE void prefetch_next(const void* current, int pair) {
+  constexpr int kShare = kBytes / kPairs;
+  for (int i = 0; i < kShare; i += 64) {
+    prefetch_at(static_cast<const std::byte*>(current), kBytes + pair * kShare + i);
+  }
+}
 
 /// A vector of running sums. Integers are unsigned, so that they wrap as in the tensor cores.
 template <class T>

@@ -25,12 +25,9 @@ class ColumnLanes {
 
   [[gnu::flatten]] void add(const std::byte* block, const float* panel) {
     constexpr int kSteps = kColumns / kLanes<float>;
-    constexpr int kPairBytes = QuadPair<T>::kBlock.bytes() / kPairs;
     const int tokens = tokens_;
     for (int pair = 0; pair < kPairs; ++pair) {
-      for (int i = 0; i < kPairBytes; i += 64) {
-        prefetch_at(block, (kPairs + pair) * kPairBytes + i);
-      }
+      prefetch_next<QuadPair<T>::kBlock.bytes()>(block, pair);
       V values[kSteps];
       Ints columns[kSteps];
 #pragma GCC unroll 32
@@ -60,8 +57,6 @@ class ColumnLanes {
   }
 
  private:
-  static constexpr int kPairs = kBandRows / 2;
-
   int tokens_;
   RunningSums<T> sums_[kPairs * kTokens];
 };

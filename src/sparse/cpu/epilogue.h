@@ -16,7 +16,8 @@ class BandFinisher {
         first_row_(band * kBandRows),
         rows_(std::min<int64_t>(kBandRows, epilogue.rows - first_row_)) {
     for (int i = 0; i < rows_; ++i) {
-      factors_[i] = static_cast<float>(epilogue.scale) * epilogue.row_scale.get(first_row_ + i, 1.F);
+      factors_[i] =
+          static_cast<float>(epilogue.scale) * epilogue.row_scale.get(first_row_ + i, 1.F);
       biases_[i] = epilogue.bias.get(first_row_ + i, 0.F);
     }
   }
@@ -57,7 +58,8 @@ class BandFinisher {
   template <class T>
   void write(int64_t token, const T (&results)[kBandRows]) const {
     const int64_t stride = epilogue_.row_stride;
-    T* to = static_cast<T*>(epilogue_.output) + first_row_ * stride + token * epilogue_.token_stride;
+    T* to =
+        static_cast<T*>(epilogue_.output) + first_row_ * stride + token * epilogue_.token_stride;
     if (stride == 1) {
       std::copy_n(results, rows_, to);
     } else {

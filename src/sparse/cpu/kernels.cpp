@@ -81,8 +81,9 @@ void quantize_token(const T* from, Q* to, int64_t columns, float& scale) {
   Peak peak;
   for (int i = 0; i < kLanes<float>; ++i) peak = merge(peak, Peak{Words(peaks)[i]});
   const V divisor = scale = peak.scale<Q>();
-  for_each_vector<float>(
-      columns, [&](int64_t i, int count) { store(to + i, load(from + i, count) / divisor, count); });
+  for_each_vector<float>(columns, [&](int64_t i, int count) {
+    store(to + i, load(from + i, count) / divisor, count);
+  });
 }
 
 }  // namespace

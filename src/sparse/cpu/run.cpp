@@ -7,7 +7,7 @@ namespace ridgeline::sparse {
 int cpu_algorithm(int64_t tokens, int algorithm, cpu::Isa isa) {
   if (algorithm != 0) return algorithm;
   // The time of one token with columns in lanes, in tokens of a full strip. Measured on Zen 5.
-  constexpr double kCosts[] = {4, 1.5, 1.5};
+  constexpr double kCosts[] = {5, 2.4, 1.8};
   const double cost = kCosts[static_cast<int>(isa)];
   return tokens * cost < round_up(tokens, strip_tokens(isa)) ? kColumnLanes : kTokenLanes;
 }

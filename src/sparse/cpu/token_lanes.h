@@ -23,13 +23,9 @@ class TokenLanes {
   explicit TokenLanes(int /*tokens*/) {}
 
   [[gnu::flatten]] void add(const std::byte* block, const float* panel) {
-    constexpr int kPairBytes = QuadPair<T>::kBlock.bytes() / kPairs;
-    constexpr int kPanelShare = kColumns * kTokens / kPairs;
     for (int pair = 0; pair < kPairs; ++pair) {
-      for (int i = 0; i < kPairBytes; i += 64) {
-        prefetch_at(block, (kPairs + pair) * kPairBytes + i);
-      }
-      for (int i = 0; i < kPanelShare; i += 16) prefetch_at(panel, (kPairs + pair) * kPanelShare + i);
+      prefetch_next<QuadPair<T>::kBlock.bytes()>(block, pair);
+      prefetch_next<sizeof(float) * kColumns * kTokens>(panel, pair);
       V sums[2][kVectors] = {};
 #pragma GCC unroll 1
       for (int quad = 0; quad < kColumns / kQuadColumns; ++quad) {
@@ -49,7 +45,6 @@ class TokenLanes {
   }
 
  private:
-  static constexpr int kPairs = kBandRows / 2;
   static constexpr int kVectors = kTokens / kLanes<float>;
 
   static void add_quads(QuadPair<T> quads, const float* columns, V (&sums)[2][kVectors]) {
