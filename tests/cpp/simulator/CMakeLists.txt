@@ -5,9 +5,14 @@ set(sources
   sparse/validate.cpp)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 
-add_executable(simulated_tests ${sources} kernels.cpp machine.cpp runtime.cpp ../sparse_test.cpp)
-target_include_directories(simulated_tests PRIVATE . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
-target_compile_definitions(simulated_tests PRIVATE RIDGELINE_HAS_CUDA=1 RIDGELINE_SIMULATED)
-target_compile_options(simulated_tests PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
-target_link_libraries(simulated_tests PRIVATE ${RIDGELINE_CPU_KERNELS} GTest::gtest_main)
+add_library(simulated_host OBJECT ${sources} ../sparse_test.cpp)
+target_include_directories(simulated_host PUBLIC . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(simulated_host PUBLIC RIDGELINE_HAS_CUDA=1 RIDGELINE_SIMULATED)
+target_compile_options(simulated_host PUBLIC -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+target_link_libraries(simulated_host PUBLIC ${RIDGELINE_CPU_KERNELS} GTest::gtest_main)
+# clang-tidy would read each of these a second time.
+set_target_properties(simulated_host PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+
+add_executable(simulated_tests kernels.cpp machine.cpp runtime.cpp)
+target_link_libraries(simulated_tests PRIVATE simulated_host)
 add_test(NAME simulated COMMAND simulated_tests --gtest_filter=*cuda*)

@@ -8,6 +8,7 @@ namespace ridgeline::cuda {
 class CopySignal {
  public:
   void expect(int threads) {
+    require(threads > 0 && threads < 1 << 20, "a count that no signal can hold");
     expected_ = pending_ = threads;
     round_ = bytes_ = 0;
   }
@@ -44,8 +45,9 @@ class CopySignal {
     round_ ^= 1;
   }
 
-  std::int32_t bytes_;
-  std::uint8_t expected_, pending_, round_;
+  // The counters are as wide as the hardware's.
+  std::int64_t bytes_ : 21;
+  std::uint64_t expected_ : 20, pending_ : 20, round_ : 3;
 };
 
 inline void publish_signals() {}
