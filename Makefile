@@ -2,6 +2,8 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/python -m pip install --quiet
+# The compiler's own folder has omp.h.
+TIDY = clang-tidy -p build/main --quiet --extra-arg=-idirafter$(shell $(CXX) -print-file-name=include)
 
 CXX_SOURCES := $(shell find include src bindings tests examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 
@@ -33,7 +35,7 @@ lint: setup
 	ruff format --check
 	mypy
 	clang-format --dry-run --Werror $(CXX_SOURCES)
-	printf '%s\n' $(filter %.cpp,$(CXX_SOURCES)) | xargs -P "$$(nproc)" -n 1 clang-tidy -p build/main --quiet
+	printf '%s\n' $(filter %.cpp,$(CXX_SOURCES)) | xargs -P "$$(nproc)" -n 1 $(TIDY)
 
 format: .venv/test.stamp
 	ruff format

@@ -29,7 +29,7 @@ class QuadPair {
     constexpr QuadPlace kOdd = place_in_block(kBlock, 1, 0);
     const QuadPlace place = place_in_block(kBlock, 2 * pair % kBandRows, quad);
     even_ = reinterpret_cast<const T*>(block + place.values);
-    odd_ = even_ + (kOdd.values - kEven.values) / sizeof(T);
+    odd_ = reinterpret_cast<const T*>(block + place.values + (kOdd.values - kEven.values));
     const auto* codes = reinterpret_cast<const std::uint16_t*>(block + place.codes);
     codes_ = codes[0] | std::uint32_t{codes[(kOdd.codes - kEven.codes) / 2]} << 16;
   }

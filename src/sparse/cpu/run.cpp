@@ -27,7 +27,7 @@ void run_on_cpu(const Product& product, int algorithm, cpu::Isa isa, void* scrat
                 ThreadPool* threads) {
   // A vector that straddles two cache lines takes two loads.
   const auto gap = -reinterpret_cast<std::uintptr_t>(scratch) % cpu::kWidestVectorBytes;
-  float* aligned = static_cast<float*>(scratch) + gap / sizeof(float);
+  auto* aligned = reinterpret_cast<float*>(static_cast<std::byte*>(scratch) + gap);
   cpu::with_isa(isa, [&](auto target) {
     CpuKernels<target()>::multiply(product, algorithm, aligned, threads);
   });
