@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include <numbers>
 #include <random>
 
 #include "buffer.h"
@@ -16,12 +17,26 @@ constexpr double kSlope = 0.25;
 constexpr int64_t kGroups = 3;
 using Values = std::vector<double>;
 
-// leaky_relu(norm(x) * weight + residual) and its gradients in float64, in (N, C, S) order.
+// The value and the derivative.
+std::pair<double, double> activate(Activation activation, double z) {
+  if (activation == Activation::silu) {
+    const double sigmoid = 1 / (1 + std::exp(-z));
+    return {z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))};
+  }
+  if (activation == Activation::gelu) {
+    const double cdf = std::erfc(-z / std::numbers::sqrt2) / 2;
+    return {z * cdf, cdf + z * std::exp(-z * z / 2) / std::sqrt(2 * std::numbers::pi)};
+  }
+  const double slope = z > 0 ? 1 : kSlope;
+  return {z * slope, slope};
+}
+
+// activation(norm(x) * weight + residual) and its gradients in float64, in (N, C, S) order.
 struct Formula {
   Values y, dx, dweight;
 
-  Formula(NormKind kind, const Dims& sizes, const Values& x, const Values& weight,
-          const Values& residual, Values& dy)
+  Formula(NormKind kind, Activation activation, const Dims& sizes, const Values& x,
+          const Values& weight, const Values& residual, Values& dy)
       : y(x.size()), dx(x.size()), dweight(sizes[1]) {
     const auto channel = [&](int64_t i) { return i / sizes[2] % sizes[1]; };
     std::vector<std::vector<int64_t>> members(sizes[0] * sizes[1]);
@@ -42,8 +57,9 @@ struct Formula {
       for (const int64_t i : indices) {
         const double z = normal(i) * weight[channel(i)] + residual[i];
         if (std::abs(z) < 1e-4) dy[i] = 0;  // either side of the kink would be right
-        y[i] = z > 0 ? z : kSlope * z;
-        dx[i] = dy[i] * (z > 0 ? 1 : kSlope);
+        const auto [value, slope] = activate(activation, z);
+        y[i] = value;
+        dx[i] = dy[i] * slope;
         dweight[channel(i)] += dx[i] * normal(i);
         dx[i] *= weight[channel(i)];
       }
@@ -60,6 +76,7 @@ struct Trial {
   DType dtype;
   double rounding;
   Dims sizes;
+  Activation activation;
   std::mt19937 random{0};
 
   Values draw(int64_t count) {
@@ -96,7 +113,7 @@ struct Trial {
     const Values weight = draw(sizes[1]);
     const Values residual = draw(count);
     Values dy = draw(count);
-    const Formula formula(kind, sizes, x, weight, residual, dy);
+    const Formula formula(kind, activation, sizes, x, weight, residual, dy);
 
     Buffer<T> input(device, laid_out(x, strides));
     Buffer<T> added(device, laid_out(residual, strides));
@@ -106,10 +123,8 @@ struct Trial {
     Buffer<float> scales(device, std::vector<float>(weight.begin(), weight.end()));
     Buffer<float> grad_weight(device, weight.size());
 
-    const NormOptions options{.kind = kind,
-                              .num_groups = kGroups,
-                              .activation = Activation::leaky_relu,
-                              .negative_slope = kSlope};
+    const NormOptions options{
+        .kind = kind, .num_groups = kGroups, .activation = activation, .negative_slope = kSlope};
     NormForwardArgs forward{.input = input.view(dtype, sizes, strides),
                             .output = output.view(dtype, sizes, result_strides),
                             .weight = scales.view(DType::float32, {sizes[1]}, {1}),
@@ -120,16 +135,20 @@ struct Trial {
     Buffer<Wide<T>> mean(device, element_count(shape));
     Buffer<Wide<T>> variance(device, element_count(shape));
     Buffer<std::uint8_t> mask(device, mask_bytes);
-    const NormBackwardArgs backward{
+    NormBackwardArgs backward{
         .grad_output = grad.view(dtype, sizes, strides),
         .input = forward.input,
         .weight = forward.weight,
-        .mask = forward.mask.emplace(mask.view(DType::uint8, {mask_bytes}, {1})),
         .mean = forward.mean.emplace(mean.view(saved.statistics_dtype, shape, {shape[1], 1})),
         .variance =
             forward.variance.emplace(variance.view(saved.statistics_dtype, shape, {shape[1], 1})),
         .grad_input = grad_input.view(dtype, sizes, result_strides),
         .grad_weight = grad_weight.view(DType::float32, {sizes[1]}, {1})};
+    if (saved.mask_bytes) {
+      backward.mask = forward.mask.emplace(mask.view(DType::uint8, {mask_bytes}, {1}));
+    } else {
+      backward.residual = forward.residual;
+    }
 
     with_workspace(device, norm_forward_workspace(forward, options),
                    [&](const Context& context) { norm_forward(forward, options, context); });
@@ -147,10 +166,17 @@ class Norm : public OnDevice {
  protected:
   template <class T>
   void sweep(DType dtype, double rounding) {
-    std::vector<Dims> shapes{{8, 24, 200}, {3, 9, 301}};
-    if (device_.type == DeviceType::cpu) shapes.insert(shapes.end(), {{9, 531, 5}, {2, 3, 259}});
-    for (const Dims& sizes : shapes) {
-      Trial<T> trial{device_, dtype, rounding, sizes};
+    using enum Activation;
+    std::vector<std::pair<Dims, Activation>> cases{{{8, 24, 200}, leaky_relu},
+                                                   {{3, 9, 301}, leaky_relu}};
+    if (device_.type == DeviceType::cpu) {
+      cases.insert(cases.end(), {{{9, 531, 5}, leaky_relu},
+                                 {{2, 3, 1259}, leaky_relu},
+                                 {{2, 21, 37}, silu},
+                                 {{2, 21, 37}, gelu}});
+    }
+    for (const auto& [sizes, activation] : cases) {
+      Trial<T> trial{device_, dtype, rounding, sizes, activation};
       for (const auto kind : {NormKind::instance, NormKind::batch, NormKind::group}) {
         for (const AxisOrder& order :
              {AxisOrder{0, 1, 2}, AxisOrder{0, 2, 1}, AxisOrder{1, 2, 0}}) {

@@ -32,6 +32,22 @@ def test_every_way_to_cut(every_isa, shape, groups):
         Case(kind, shape, dtype, groups, "relu", residual=True).check("cpu", in_layout(layout))
 
 
+@pytest.mark.parametrize("layout", ["first", "last"])
+@pytest.mark.parametrize("shape", [(1, 2, 16384), (1, 2, 100_000), (334, 2, 49)], ids=str)
+def test_rounding_does_not_add_up_over_equal_values(every_isa, shape, layout):
+    """A padded image: the zeros put the first centre almost three deviations from the mean."""
+    samples, channels, run = shape
+    for zeros, level in itertools.product((1792, 2048), (0.7, 0.9, 1.3)):
+        x = torch.full((channels, samples * run), level)
+        x[:, :zeros] = 0
+        x = laid_out(x.view(channels, samples, run).transpose(0, 1), layout)
+        bias = torch.zeros(channels, requires_grad=True)
+        y = norm(x, "batch", bias=bias)
+        assert_matches(y, formula(x, "batch"))
+        (total,) = torch.autograd.grad(y, bias, torch.full_like(y, 0.1))
+        assert total.tolist() == pytest.approx([0.1 * samples * run] * channels, rel=2e-6)
+
+
 def assert_same_on_any_threads(run):
     threads = torch.get_num_threads()
     try:

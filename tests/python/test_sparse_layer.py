@@ -32,7 +32,8 @@ def test_any_rank_through_two_layers(dtype, leading, device):
 
 @eight_bit
 @pytest.mark.parametrize("given", FLOATS, ids=str)
-def test_quantises_each_row_and_each_token_by_its_own_peak(dtype, given, device):
+def test_quantises_each_row_and_each_token_by_its_own_peak(dtype, given, isa_device):
+    device = isa_device
     dense = pruned_linear(64, 12, device=device, dtype=given)
     dense.weight.data *= torch.logspace(-2, 1, 12, device=device)[:, None]
     dense.weight.data[3] = 0
@@ -52,8 +53,8 @@ def test_quantises_each_row_and_each_token_by_its_own_peak(dtype, given, device)
 
 
 @eight_bit
-def test_quantising_does_not_hide_nan(dtype, device):
-    layer, x = layer_and_input(dtype, device)
+def test_quantising_does_not_hide_nan(dtype, isa_device):
+    layer, x = layer_and_input(dtype, isa_device)
     x[1, 7] = torch.nan
     assert layer(x).isnan().sum(1).tolist() == [0, 12, 0]
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Callable
 
 import torch
@@ -14,6 +15,8 @@ from ridgeline._bench.result import OURS, Result, Workload
 
 STREAM = "stream"
 _SMALL_BYTES = 100_000_000
+_LEAST_MEMORY = 12e9
+"""The size workloads hold about half of this."""
 
 
 def _rivals(
@@ -98,8 +101,9 @@ def workloads(device: torch.device) -> list[Workload]:
         return []
     names = ("in-unet3d-128-f32", "bn-resnet-stem-cl-f32", "gn-vae-1024-cl-bf16")
     chosen = [norm for norm in norms.workloads(device) if norm.name in names]
+    kinds: dict[str, Callable[[str, norms.NormWorkload], Workload]] = {"threads": ThreadsWorkload}
+    if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >= _LEAST_MEMORY:
+        kinds["size"] = SizeWorkload
     return [
-        kind(f"{prefix}-{norm.name}", norm)
-        for prefix, kind in (("threads", ThreadsWorkload), ("size", SizeWorkload))
-        for norm in chosen
+        kind(f"{prefix}-{norm.name}", norm) for prefix, kind in kinds.items() for norm in chosen
     ]

@@ -40,7 +40,10 @@ class Rows {
   using V = Vector<A>;
   using Total = typename Pass::Total;
 
-  /// `runs` stretches of `size` elements, a repeat apart.
+  /// After so many elements, sums move to float64: equal terms all round the same way.
+  static constexpr int64_t kStretch = 64 * kLanes<A>;
+
+  /// `runs` spans of `size` elements, a repeat apart.
   struct Piece {
     Cell cell;
     int64_t begin, size, runs;
@@ -76,20 +79,33 @@ class Rows {
   Total total_of(const Elements& elements, const Piece& piece, Coefficients<A> prior) const {
     const Coefficients<V> c = in_all_lanes(prior);
     const int64_t distance = ahead();
+    Sums<double> total{};
     // Two chains of sums take turns, since one would wait for the adder.
     Sums<V> sums{};
     Sums<V> other{};
+    int64_t pending = 0;
+    const auto settle = [&] {
+      sums = merge(sums, other);
+      total = merge(total, {add_lanes(sums.first.raw), add_lanes(sums.second.raw)});
+      sums = other = {};
+      pending = 0;
+    };
     for (int64_t run = 0; run < piece.runs; ++run) {
-      const int64_t begin = piece.begin + run * problem_.width;
-      for_each_vector<A>(piece.size, [&](int64_t i, int count) {
-        elements.prefetch(begin + i + distance);
-        accumulate(sums, elements.terms(begin + i, count, c), count);
-        std::swap(sums, other);
-      });
+      for (int64_t done = 0; done < piece.size; done += kStretch) {
+        if (pending >= kStretch) settle();
+        const int64_t begin = piece.begin + run * problem_.width + done;
+        const int64_t size = std::min(kStretch, piece.size - done);
+        for_each_vector<A>(size, [&](int64_t i, int count) {
+          elements.prefetch(begin + i + distance);
+          accumulate(sums, elements.terms(begin + i, count, c), count);
+          std::swap(sums, other);
+        });
+        pending += round_up(size, kLanes<A>);
+      }
     }
-    sums = merge(sums, other);
+    settle();
     return Total::from_sums(static_cast<A>(piece.runs * piece.size), prior.centre,
-                            add_lanes(sums.first.raw), add_lanes(sums.second.raw));
+                            static_cast<A>(total.first), static_cast<A>(total.second));
   }
 
   template <class Elements>
