@@ -2,6 +2,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/python -m pip install --quiet
+CTEST := ctest --output-on-failure --parallel 2 --test-dir
 # The compiler's own folder has omp.h.
 TIDY = clang-tidy -p build/main --quiet --extra-arg=-idirafter$(shell $(CXX) -print-file-name=include)
 
@@ -13,7 +14,7 @@ demo: build
 	ridgeline demo
 
 test: setup lint sanitize
-	ctest --test-dir build/main --output-on-failure
+	$(CTEST) build/main
 	pytest
 
 setup: .venv/test.stamp build
@@ -28,7 +29,7 @@ build: .venv/build.stamp
 sanitize: .venv/build.stamp
 	cmake -S . -B build/sanitized -G Ninja -DRIDGELINE_SANITIZE=ON -DRIDGELINE_TESTS=ON -DRIDGELINE_CUDA=OFF
 	cmake --build build/sanitized
-	ctest --test-dir build/sanitized --output-on-failure
+	$(CTEST) build/sanitized
 
 lint: setup
 	ruff check

@@ -15,4 +15,8 @@ set_target_properties(simulated_host PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_executable(simulated_tests kernels.cpp machine.cpp runtime.cpp)
 target_link_libraries(simulated_tests PRIVATE simulated_host)
-add_test(NAME simulated COMMAND simulated_tests --gtest_filter=*cuda*)
+set(filter *cuda*)
+if(RIDGELINE_SANITIZE)  # the two largest would take minutes there
+  string(APPEND filter :-*ManyTiles*:*LongRows*)
+endif()
+add_test(NAME simulated COMMAND simulated_tests --gtest_filter=${filter})
