@@ -16,10 +16,16 @@ target_link_libraries(ridgeline_profiler PRIVATE Python::Module ${CMAKE_DL_LIBS}
 # The stable ABI of Python 3.11.
 target_compile_definitions(ridgeline_profiler PRIVATE Py_LIMITED_API=0x030b0000)
 
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-  OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+# Without importing the package, which takes seconds.
+function(find_python_package name)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(${name}_root "${root}" PARENT_SCOPE)
+endfunction()
+
+find_python_package(torch)
 if(EXISTS "${torch_root}/include/torch/csrc/stable/c/shim.h")
   add_binding(ridgeline_torch torch/norm.cpp torch/sparse.cpp torch/tensors.cpp torch/weight_norm.cpp)
   target_include_directories(ridgeline_torch SYSTEM PRIVATE ${torch_root}/include)
@@ -29,3 +35,19 @@ if(EXISTS "${torch_root}/include/torch/csrc/stable/c/shim.h")
 else()
   message(WARNING "Skipping the PyTorch binding: it needs the headers of PyTorch 2.10 or later.")
 endif()
+
+find_python_package(jaxlib)
+if(EXISTS "${jaxlib_root}/include/xla/ffi/api/ffi.h")
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata as m; print(m.version('jaxlib'))"
+    OUTPUT_VARIABLE jaxlib_version OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  add_binding(ridgeline_jax jax/call.cpp jax/handlers.cpp)
+  target_include_directories(ridgeline_jax SYSTEM PRIVATE ${jaxlib_root}/include)
+  target_compile_definitions(ridgeline_jax PRIVATE RIDGELINE_JAXLIB_VERSION="${jaxlib_version}")
+else()
+  message(WARNING "Skipping the JAX binding: it needs jaxlib's headers.")
+endif()
+
+# TensorFlow's C++ ABI differs between builds, so its binding ships as source.
+install(DIRECTORY tensorflow ${PROJECT_SOURCE_DIR}/include/ridgeline DESTINATION ridgeline/_lib/source)
+install(FILES activations.h DESTINATION ridgeline/_lib/source)

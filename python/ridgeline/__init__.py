@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 __all__ = ["accelerate", "compat", "explain", "functional", "nn", "profiler", "restore", "sparse"]
+# Not in `__all__`, or a star import would need every framework.
+_OTHER_FRAMEWORKS = ("jax", "tensorflow")
 
 if TYPE_CHECKING:
     from ridgeline import compat, functional, nn, profiler, sparse
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> object:
-    if name in ("compat", "functional", "nn", "profiler", "sparse"):
+    if name in ("compat", "functional", "nn", "profiler", "sparse", *_OTHER_FRAMEWORKS):
         return importlib.import_module(f"ridgeline.{name}")
     if name in __all__:
         return getattr(importlib.import_module("ridgeline._accelerate"), name)

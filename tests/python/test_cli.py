@@ -34,7 +34,8 @@ def bench(*arguments):
 def test_info():
     text = python("-m", "ridgeline", "info").stdout
     assert f"version: {ridgeline.__version__}" in text
-    assert all(f"\n{name}: " in text for name in ("GPU targets", "CPU instruction set", "PyTorch"))
+    for name in ("GPU targets", "CPU instruction set", "PyTorch", "JAX", "TensorFlow"):
+        assert f"\n{name}: " in text
 
 
 @pytest.mark.parametrize(
@@ -98,6 +99,17 @@ def test_cpu_bench(tmp_path):
     for name, times in threads["times"].items():
         most = times[str(torch.get_num_threads())]
         assert threads["ratios"][f"gain of {name}"] == times["1"] / most
+
+
+def test_jax_bench(tmp_path):
+    figures = tmp_path / "figures.json"
+    bench("^jax-in-unet3d-32-cl(-f32)?$", "--no-compile", "--json", str(figures))
+    (result,) = json.loads(figures.read_text())["results"]
+    steps = {name: phases["step"] for name, phases in result["times"].items()}
+    assert result["ratios"] == {
+        "speed-up over XLA": steps["XLA"] / steps["ridgeline"],
+        "time over PyTorch's route": steps["ridgeline"] / steps["through PyTorch"],
+    }
 
 
 def test_profiler_bench(tmp_path):

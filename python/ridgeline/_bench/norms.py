@@ -13,6 +13,7 @@ from ridgeline._accelerate import accelerate
 from ridgeline._bench import timing
 from ridgeline._bench.result import COMPILED, EAGER, OURS, Result
 
+GROUPS = 32
 _ACTIVATIONS = {"none": nn.Identity, "relu": nn.ReLU, "leaky_relu": nn.LeakyReLU, "silu": nn.SiLU}
 
 
@@ -31,7 +32,7 @@ class Block(nn.Module):
 
 def make_norm(op: str, shape: tuple[int, ...], dtype: torch.dtype, layers: Any = nn) -> nn.Module:
     if op == "group":  # PyTorch's wants parameters of the input's dtype
-        return layers.GroupNorm(32, shape[1], dtype=dtype)
+        return layers.GroupNorm(GROUPS, shape[1], dtype=dtype)
     return getattr(layers, f"{op.title()}Norm{len(shape) - 2}d")(shape[1], affine=True)
 
 

@@ -9,13 +9,24 @@ import sys
 
 import torch
 
-from ridgeline._bench import decoding, host, models, norms, profiler, scaling, sparse, weight_norms
+from ridgeline._bench import (
+    decoding,
+    host,
+    models,
+    norms,
+    profiler,
+    scaling,
+    sparse,
+    weight_norms,
+    xla,
+)
 from ridgeline._bench.result import Workload
 
 _WORKER_BYTES = 6 << 30
 _NEEDS = {
     "torchvision": r"resnet\d\d",
     "transformers": "hifigan",
+    "jax": "^jax-",
     "line_profiler": "profiler-lines",
 }
 
@@ -24,7 +35,7 @@ def workloads(device: torch.device) -> list[Workload]:
     found: list[Workload] = [*norms.workloads(device), *host.WORKLOADS]
     found += [*weight_norms.workloads(device), *scaling.workloads(device)]
     found += [*sparse.workloads(device), *decoding.WORKLOADS, *profiler.WORKLOADS]
-    found += models.WORKLOADS
+    found += [*xla.workloads(device), *models.WORKLOADS]
     for package, pattern in _NEEDS.items():
         if importlib.util.find_spec(package) is None:
             for workload in [w for w in found if re.search(pattern, w.name)]:

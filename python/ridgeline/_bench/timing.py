@@ -25,6 +25,7 @@ SHORT_NAMES = {
 }
 CPU_DTYPES = (torch.float32, torch.bfloat16)
 
+_SETTLE_SECONDS = 0.15  # kernels run slower for a moment after memory has been freed
 _CPU_ROUNDS = 5
 _CPU_ELEMENTS = 12_000_000
 ROTATED_BYTES = 300_000_000
@@ -140,6 +141,25 @@ def microseconds_each(rivals: Mapping[Key, Calls], device: torch.device) -> dict
     return {key: seconds[key] / len(calls) * 1e6 for key, calls in rivals.items()}
 
 
+def busy_microseconds(calls: Calls) -> float:
+    """The time of one call during which the GPU runs something, whichever library launched it."""
+    rounds = 5
+    _run_round(calls)
+    torch.cuda.synchronize()
+    time.sleep(_SETTLE_SECONDS)
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
+        for _ in range(rounds):
+            _run_round(calls)
+        torch.cuda.synchronize()
+    on_gpu = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    busy, reached = 0.0, -math.inf
+    for start, end in sorted((event.time_range.start, event.time_range.end) for event in on_gpu):
+        busy += max(end - max(start, reached), 0)  # chained kernels overlap
+        reached = max(reached, end)
+    return busy / rounds / len(calls)
+
+
 def time_phases(
     subjects: Mapping[str, Any],
     phases: Mapping[str, Callable[..., object]],
@@ -172,7 +192,7 @@ def _graph_microseconds(calls: Calls) -> float:
         graph.capture_begin()
         _run_round(calls)
         graph.capture_end()
-    time.sleep(0.15)  # kernels run slower for a moment after memory has been freed
+    time.sleep(_SETTLE_SECONDS)
 
     events = [torch.cuda.Event(enable_timing=True) for _ in range(16)]
     for _ in range(3):

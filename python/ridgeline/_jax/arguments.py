@@ -1,0 +1,100 @@
+"""Checks arguments while JAX traces, since an error from a kernel would come only with a result."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from ridgeline._jax.native import Arrays
+from ridgeline._jax.norm import ACTIVATIONS, Norm
+
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def floating(op: str, name: str, value: ArrayLike) -> jax.Array:
+    array = jnp.asarray(value)
+    if array.dtype.name not in _FLOATS:
+        raise TypeError(f"{op}: {name} must be one of {', '.join(_FLOATS)}, got {array.dtype}")
+    return array
+
+
+def companion(
+    op: str, name: str, value: ArrayLike, shapes: list[tuple[int, ...]], dtypes: list[Any]
+) -> jax.Array:
+    array = jnp.asarray(value)
+    if array.shape not in shapes:
+        expected = " or ".join(map(str, dict.fromkeys(shapes)))
+        raise ValueError(f"{op}: {name} must have the shape {expected}, got {array.shape}")
+    if array.dtype not in dtypes:
+        expected = " or ".join(dict.fromkeys(jnp.dtype(dtype).name for dtype in dtypes))
+        raise TypeError(f"{op}: {name} must be {expected}, got {array.dtype}")
+    return array
+
+
+def integer(op: str, name: str, value: Any) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be a static integer, got {value!r}") from None
+
+
+def axis_of(op: str, name: str, axis: int, shape: tuple[int, ...]) -> int:
+    if not -len(shape) <= integer(op, name, axis) < len(shape):
+        raise ValueError(f"{op}: {name} must be an axis of the shape {shape}, got {axis}")
+    return axis % len(shape)
+
+
+def _number(op: str, name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{op}: {name} must be a static number, got {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"{op}: {name} must be finite, got {value}")
+    return float(value)
+
+
+def norm_operands(
+    op: str, x: ArrayLike, channel_axis: int, residual: ArrayLike | None, **parameters: Any
+) -> Arrays:
+    """Reshaped as the kernels take them, which moves no data."""
+    x = floating(op, "x", x)
+    if x.ndim < 2:
+        raise ValueError(f"{op}: x must have a batch axis and a channel axis, got {x.shape}")
+    axis = axis_of(op, "channel_axis", channel_axis, x.shape)
+    first = 0 if op == "batch_norm" else 1
+    if axis < first:
+        raise ValueError(f"{op}: channel_axis must not be the batch axis, got {channel_axis}")
+    channels = x.shape[axis]
+    parts = (x.shape[:first], x.shape[first:axis], (channels,), x.shape[axis + 1 :])
+    shape = tuple(map(math.prod, parts))
+
+    operands = {"input": x.reshape(shape)}
+    if residual is not None:
+        residual = companion(op, "residual", residual, [x.shape], [x.dtype])
+        operands["residual"] = residual.reshape(shape)
+    shapes = [(channels,), (*x.shape[:first], channels)]
+    for name, value in parameters.items():
+        if value is not None:
+            array = companion(op, name, value, shapes, [x.dtype, jnp.float32])
+            operands["weight" if name == "scale" else name] = array
+    return operands
+
+
+def norm_options(
+    op: str, operands: Arrays, groups: int | None, eps: float, activation: Any, slope: Any
+) -> Norm:
+    channels = operands["input"].shape[2]
+    groups = max(channels, 1) if groups is None else integer(op, "num_groups", groups)
+    if groups <= 0 or channels % groups != 0:
+        raise ValueError(
+            f"{op}: num_groups must be a positive divisor of the {channels} channels, got {groups}"
+        )
+    if _number(op, "eps", eps) < 0:
+        raise ValueError(f"{op}: eps must not be negative, got {eps}")
+    names = [None if name == "none" else name for name in ACTIVATIONS]
+    if activation not in names:
+        raise ValueError(f"{op}: activation must be one of {names}, got {activation!r}")
+    return Norm(groups, float(eps), activation or "none", _number(op, "negative_slope", slope))
