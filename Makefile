@@ -8,6 +8,11 @@ TIDY = clang-tidy -p build/main --quiet --extra-arg=-idirafter$(shell $(CXX) -pr
 
 CXX_SOURCES := $(shell find include src bindings tests examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 
+# TensorFlow's binding is compiled at import, so the build has no command for it.
+BUILT_SOURCES := $(filter-out bindings/tensorflow/%,$(filter %.cpp,$(CXX_SOURCES)))
+TENSORFLOW_FLAGS = -std=c++20 -DNDEBUG -Iinclude -Ibindings \
+  -isystem $(wildcard .venv/lib/*/site-packages/tensorflow/include)
+
 .PHONY: demo test setup build sanitize lint format wheel
 
 demo: build
@@ -15,7 +20,9 @@ demo: build
 
 test: setup lint sanitize
 	$(CTEST) build/main
-	pytest
+	pytest --numprocesses 2
+	pytest --numprocesses 2 tests/jax
+	pytest tests/tensorflow
 
 setup: .venv/test.stamp build
 
@@ -36,7 +43,8 @@ lint: setup
 	ruff format --check
 	mypy
 	clang-format --dry-run --Werror $(CXX_SOURCES)
-	printf '%s\n' $(filter %.cpp,$(CXX_SOURCES)) | xargs -P "$$(nproc)" -n 1 $(TIDY)
+	printf '%s\n' $(BUILT_SOURCES) | xargs -P "$$(nproc)" -n 1 $(TIDY)
+	clang-tidy --quiet bindings/tensorflow/ops.cpp -- $(TENSORFLOW_FLAGS)
 
 format: .venv/test.stamp
 	ruff format

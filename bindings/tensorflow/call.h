@@ -48,10 +48,8 @@ class Workers final : public ThreadPool {
 
   void parallel_for(std::int64_t count, std::int64_t grain, const Body& body) override {
     if (count <= 0) return;
-    using Pool = tf::thread::ThreadPool;
-    const std::int64_t block = std::max(grain, (count + size() - 1) / size());
-    pool().ParallelFor(
-        count, Pool::SchedulingParams(Pool::SchedulingStrategy::kFixedBlockSize, {}, block), body);
+    // NOLINTNEXTLINE(clang-diagnostic-deprecated-declarations): 2.19 lacks its successor
+    pool().TransformRangeConcurrently(std::max(grain, (count + size() - 1) / size()), count, body);
   }
 
  private:
