@@ -3,6 +3,8 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 INSTALL := .venv/bin/python -m pip install --quiet
 CTEST := ctest --output-on-failure --parallel 2 --test-dir
+# Threads that spin while they wait would take the other process's time.
+PYTEST_TWICE := OMP_WAIT_POLICY=passive pytest --numprocesses 2
 # The compiler's own folder has omp.h.
 TIDY = clang-tidy -p build/main --quiet --extra-arg=-idirafter$(shell $(CXX) -print-file-name=include)
 
@@ -20,8 +22,8 @@ demo: build
 
 test: setup lint sanitize
 	$(CTEST) build/main
-	pytest --numprocesses 2
-	pytest --numprocesses 2 tests/jax
+	$(PYTEST_TWICE)
+	$(PYTEST_TWICE) tests/jax
 	pytest tests/tensorflow
 
 setup: .venv/test.stamp build

@@ -15,6 +15,9 @@ inline Activation activation_named(std::string_view name) {
   if (name == "leaky_relu") return Activation::leaky_relu;
   if (name == "silu") return Activation::silu;
   if (name == "gelu") return Activation::gelu;
+  if (name == "relu6") return Activation::relu6;
+  if (name == "hardswish") return Activation::hardswish;
+  if (name == "prelu") return Activation::prelu;
   throw std::invalid_argument("activation is unknown, got '" + std::string(name) + "'");
 }
 

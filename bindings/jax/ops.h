@@ -37,6 +37,8 @@ inline void norm(const Call& call) {
                              .weight = call.find("weight"),
                              .bias = call.find("bias"),
                              .residual = channels_second(call.find("residual")),
+                             .input_bias = call.find("input_bias"),
+                             .slope = call.find("slope"),
                              .mean = call.find("mean"),
                              .variance = call.find("variance"),
                              .mask = call.find("mask")};
@@ -51,12 +53,16 @@ inline void norm_grad(const Call& call) {
                               .bias = call.find("bias"),
                               .residual = channels_second(call.find("residual")),
                               .mask = call.find("mask"),
+                              .input_bias = call.find("input_bias"),
+                              .slope = call.find("slope"),
                               .mean = call.get("mean"),
                               .variance = call.get("variance"),
                               .grad_input = channels_second(call.find("grad_input")),
                               .grad_weight = call.find("grad_weight"),
                               .grad_bias = call.find("grad_bias"),
-                              .grad_residual = channels_second(call.find("grad_residual"))};
+                              .grad_residual = channels_second(call.find("grad_residual")),
+                              .grad_input_bias = call.find("grad_input_bias"),
+                              .grad_slope = call.find("grad_slope")};
   const NormOptions options = norm_options(call);
   norm_backward(args, options, call.context(norm_backward_workspace(args, options)));
 }

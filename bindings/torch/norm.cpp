@@ -39,7 +39,8 @@ BasicTensorView<Void> half_of(const BasicTensorView<Void>& pair, int index) {
 
 // Returns the output and then, if `save`, the statistics and any mask.
 Tensors norm_tracking(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
-                      const MaybeTensor& residual, const MaybeTensor& running_mean,
+                      const MaybeTensor& residual, const MaybeTensor& input_bias,
+                      const MaybeTensor& slope, const MaybeTensor& running_mean,
                       const MaybeTensor& running_var, const MaybeTensor& num_batches_tracked,
                       double momentum, int64_t kind, int64_t groups, bool use_input_stats,
                       double eps, int64_t activation, double negative_slope, bool save) {
@@ -51,6 +52,8 @@ Tensors norm_tracking(const Tensor& input, const MaybeTensor& weight, const Mayb
       .weight = view.read("weight", weight),
       .bias = view.read("bias", bias),
       .residual = view.read("residual", residual),
+      .input_bias = view.read("input_bias", input_bias),
+      .slope = view.read("negative_slope", slope),
       .running_mean = view.write("running_mean", running_mean),
       .running_var = view.write("running_var", running_var),
       .num_batches_tracked = view.write("num_batches_tracked", num_batches_tracked)};
@@ -76,16 +79,19 @@ Tensors norm_tracking(const Tensor& input, const MaybeTensor& weight, const Mayb
 
 // With no momentum and no counter, nothing is written to the arguments.
 Tensors norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
-             const MaybeTensor& residual, const MaybeTensor& running_mean,
-             const MaybeTensor& running_var, int64_t kind, int64_t groups, bool use_input_stats,
-             double eps, int64_t activation, double negative_slope, bool save) {
-  return norm_tracking(input, weight, bias, residual, running_mean, running_var, std::nullopt, 0,
-                       kind, groups, use_input_stats, eps, activation, negative_slope, save);
+             const MaybeTensor& residual, const MaybeTensor& input_bias, const MaybeTensor& slope,
+             const MaybeTensor& running_mean, const MaybeTensor& running_var, int64_t kind,
+             int64_t groups, bool use_input_stats, double eps, int64_t activation,
+             double negative_slope, bool save) {
+  return norm_tracking(input, weight, bias, residual, input_bias, slope, running_mean, running_var,
+                       std::nullopt, 0, kind, groups, use_input_stats, eps, activation,
+                       negative_slope, save);
 }
 
 // Only raises the errors that `norm` would, for callers that go on to compute with plain ops.
 void check_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
-                const MaybeTensor& residual, const MaybeTensor& running_mean,
+                const MaybeTensor& residual, const MaybeTensor& input_bias,
+                const MaybeTensor& slope, const MaybeTensor& running_mean,
                 const MaybeTensor& running_var, int64_t kind, int64_t groups, bool use_input_stats,
                 double eps, int64_t activation, double negative_slope) {
   const NormOptions options =
@@ -96,15 +102,19 @@ void check_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTenso
                        .weight = view.read("weight", weight),
                        .bias = view.read("bias", bias),
                        .residual = view.read("residual", residual),
+                       .input_bias = view.read("input_bias", input_bias),
+                       .slope = view.read("negative_slope", slope),
                        .running_mean = view.write("running_mean", running_mean),
                        .running_var = view.write("running_var", running_var)};
   args.output.strides.assign(args.output.sizes.size(), 1);
   norm_forward_workspace(args, options);
 }
 
-// `wanted` has a bit each for input, weight, bias and residual. Returns their gradients in order.
+// `wanted` has a bit for each operand from the input to the slope. Returns their gradients in
+// order, the slope's by channel and in the statistics' dtype.
 Tensors norm_grad(const Tensor& grad_output, const Tensor& input, const MaybeTensor& weight,
-                  const MaybeTensor& bias, const MaybeTensor& residual, const Tensor& statistics,
+                  const MaybeTensor& bias, const MaybeTensor& residual,
+                  const MaybeTensor& input_bias, const MaybeTensor& slope, const Tensor& statistics,
                   const MaybeTensor& mask, int64_t kind, int64_t groups, bool use_input_stats,
                   double eps, int64_t activation, double negative_slope, int64_t wanted) {
   const NormOptions options =
@@ -117,6 +127,8 @@ Tensors norm_grad(const Tensor& grad_output, const Tensor& input, const MaybeTen
                         .bias = view.read("bias", bias),
                         .residual = view.read("residual", residual),
                         .mask = view.read("mask", mask),
+                        .input_bias = view.read("input_bias", input_bias),
+                        .slope = view.read("negative_slope", slope),
                         .mean = half_of(pair, 0),
                         .variance = half_of(pair, 1)};
   const Device device = args.input.device;
@@ -133,13 +145,17 @@ Tensors norm_grad(const Tensor& grad_output, const Tensor& input, const MaybeTen
   if ((wanted & 2) != 0) args.grad_weight = keep_like(args.weight);
   if ((wanted & 4) != 0) args.grad_bias = keep_like(args.bias);
   if ((wanted & 8) != 0) args.grad_residual = keep(allocate_like(input));
+  if ((wanted & 16) != 0) args.grad_input_bias = keep_like(args.input_bias);
+  if ((wanted & 32) != 0 && args.input.sizes.size() >= 2) {
+    args.grad_slope = keep(allocate({args.input.sizes[1]}, pair.dtype, device));
+  }
   norm_backward(args, options, CallScope(device, norm_backward_workspace(args, options)).context());
   return results;
 }
 
 void implement_all(torch::stable::detail::StableLibrary& library) {
   implement<norm>(library, "norm");
-  implement<norm_tracking, 4, 5, 6>(library, "norm_tracking");
+  implement<norm_tracking, 6, 7, 8>(library, "norm_tracking");
   implement<check_norm>(library, "check_norm");
   implement<norm_grad>(library, "norm_grad");
 }
@@ -147,7 +163,9 @@ void implement_all(torch::stable::detail::StableLibrary& library) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(ridgeline, library) {
-  const std::string operands = "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, ";
+  const std::string operands =
+      "Tensor input, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? input_bias, "
+      "Tensor? slope, ";
   const std::string running = "Tensor? running_mean, Tensor? running_var, ";
   const std::string options =
       "int kind, int groups, bool use_input_stats, float eps, int activation, float negative_slope";

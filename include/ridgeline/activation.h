@@ -4,6 +4,16 @@
 
 namespace ridgeline {
 
-enum class Activation : std::uint8_t { none, relu, leaky_relu, silu, gelu };
+/// The last three are for the norms only. `prelu` is a leaky ReLU whose slope is a tensor.
+enum class Activation : std::uint8_t {
+  none,
+  relu,
+  leaky_relu,
+  silu,
+  gelu,
+  relu6,
+  hardswish,
+  prelu
+};
 
 }  // namespace ridgeline

@@ -1,4 +1,4 @@
-// Instance, batch and group norm: activation(norm(input) * weight + bias + residual).
+// Instance, batch and group norm: activation(norm(input + input_bias) * weight + bias + residual).
 //
 // Tensors are shaped (N, C, spatial...) and their layout is read from their strides. Results must
 // not overlap other arguments. Bad arguments throw std::invalid_argument before anything is
@@ -43,6 +43,10 @@ struct NormForwardArgs {
   /// (C), or (N, C) for instance and group norm. The input's dtype, or float32.
   std::optional<ConstTensorView> weight{}, bias{};
   std::optional<ConstTensorView> residual{};
+  /// Shaped and typed like a weight. The saved and the running mean include it.
+  std::optional<ConstTensorView> input_bias{};
+  /// For `Activation::prelu`: (C), or one value for all channels. Typed like a weight.
+  std::optional<ConstTensorView> slope{};
   /// (C). Both or neither.
   std::optional<TensorView> running_mean{}, running_var{};
   /// One int64, incremented when the running statistics take in a batch.
@@ -58,9 +62,13 @@ struct NormBackwardArgs {
   std::optional<ConstTensorView> weight{}, bias{};
   /// After a forward call with a residual: the mask if there is one, otherwise the residual.
   std::optional<ConstTensorView> residual{}, mask{};
+  std::optional<ConstTensorView> input_bias{}, slope{};
   ConstTensorView mean{}, variance{};
   /// Only those that are present are computed.
   std::optional<TensorView> grad_input{}, grad_weight{}, grad_bias{}, grad_residual{};
+  std::optional<TensorView> grad_input_bias{};
+  /// (C), also for a slope that all channels share, whose gradient is the sum of these.
+  std::optional<TensorView> grad_slope{};
 };
 
 /// What a forward call writes for its backward call.

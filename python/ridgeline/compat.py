@@ -53,7 +53,7 @@ def instance_norm_nvfuser_forward(
     A 0-dimensional tensor means absent. With `channels_last` the input is shaped (N, ..., C).
     """
     x = input.movedim(-1, 1) if channels_last else input
-    operands = (x, _present(weight), _present(bias), None)
+    operands = (x, _present(weight), _present(bias), None, None, None)
     running = _options.Running(_present(run_mean), _present(run_var), None, momentum)
     options = _instance_norm(use_input_stats, eps)
     out, (mean, var) = _call_clearly(_autograd.norm_tracking, *operands, *running, *options, True)
@@ -93,7 +93,7 @@ def instance_norm_nvfuser_backward(
         weight = save_mean.new_ones(input.shape[1])
     statistics = torch.stack([save_mean, save_invstd.reciprocal().square()])
     # The bias does not enter these gradients: only its shape and dtype are needed.
-    operands = (grad_output, input, weight, weight, None, statistics, None)
+    operands = (grad_output, input, weight, weight, None, None, None, statistics, None)
     wanted = _autograd.INPUT | _autograd.WEIGHT | _autograd.BIAS
     dx, dw, db = _call_clearly(
         _autograd.norm_grad, *operands, *_instance_norm(use_input_stats, 0.0), wanted

@@ -1,15 +1,16 @@
 """The norms of `torch.nn.functional` with an activation and an add fused in, and weight norm.
 
-Each of the former computes `activation(norm(input) * weight + bias + residual)`, and returns it in
-the input's dtype and layout. `activation` is None, "relu", "leaky_relu", "silu" or "gelu".
-`residual` has the input's shape and dtype.
+Each of the former computes `activation(norm(input + input_bias) * weight + bias + residual)`, and
+returns it in the input's dtype and layout. `activation` is None, "relu", "leaky_relu", "silu",
+"gelu", "relu6" or "hardswish"; a tensor as `negative_slope` makes leaky ReLU a PReLU. `residual`
+has the input's shape and dtype, and `input_bias` is (C,) or (N, C).
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ridgeline._activation import activation_code as _activation_code
+from ridgeline._activation import activation_named as _activation_named
 from ridgeline._norm import options as _options
 from ridgeline._norm.route import normalise as _normalise
 from ridgeline._weight_norm import route as _weights
@@ -33,15 +34,15 @@ def instance_norm(
     eps: float = 1e-5,
     *,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float | Tensor = 0.01,
     residual: Tensor | None = None,
+    input_bias: Tensor | None = None,
 ) -> Tensor:
     """Normalises each channel of each sample. `weight` and `bias` are (C,) or (N, C)."""
-    code = _activation_code(activation, negative_slope)
-    options = _options.Options(_options.INSTANCE, 1, use_input_stats, eps, code, negative_slope)
-    return _normalise(
-        input, weight, bias, residual, _running(running_mean, running_var, momentum), options
-    )
+    code, number, slope = _activation_named(activation, negative_slope)
+    options = _options.Options(_options.INSTANCE, 1, use_input_stats, eps, code, number)
+    running = _running(running_mean, running_var, momentum)
+    return _normalise(input, weight, bias, residual, input_bias, slope, running, options)
 
 
 def batch_norm(
@@ -55,15 +56,15 @@ def batch_norm(
     eps: float = 1e-5,
     *,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float | Tensor = 0.01,
     residual: Tensor | None = None,
+    input_bias: Tensor | None = None,
 ) -> Tensor:
     """Normalises each channel over the whole batch. `weight` and `bias` are (C,)."""
-    code = _activation_code(activation, negative_slope)
-    options = _options.Options(_options.BATCH, 1, training, eps, code, negative_slope)
-    return _normalise(
-        input, weight, bias, residual, _running(running_mean, running_var, momentum), options
-    )
+    code, number, slope = _activation_named(activation, negative_slope)
+    options = _options.Options(_options.BATCH, 1, training, eps, code, number)
+    running = _running(running_mean, running_var, momentum)
+    return _normalise(input, weight, bias, residual, input_bias, slope, running, options)
 
 
 def group_norm(
@@ -74,13 +75,16 @@ def group_norm(
     eps: float = 1e-5,
     *,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: float | Tensor = 0.01,
     residual: Tensor | None = None,
+    input_bias: Tensor | None = None,
 ) -> Tensor:
     """Normalises each group of channels of each sample. `weight` and `bias` are (C,) or (N, C)."""
-    code = _activation_code(activation, negative_slope)
-    options = _options.Options(_options.GROUP, num_groups, True, eps, code, negative_slope)
-    return _normalise(input, weight, bias, residual, _options.NOT_RUNNING, options)
+    code, number, slope = _activation_named(activation, negative_slope)
+    options = _options.Options(_options.GROUP, num_groups, True, eps, code, number)
+    return _normalise(
+        input, weight, bias, residual, input_bias, slope, _options.NOT_RUNNING, options
+    )
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int | None = 0, *, eps: float = 0.0) -> Tensor:

@@ -1,6 +1,7 @@
 """Instance, batch, group and weight norm for JAX, on the CPU and on CUDA.
 
-A norm computes `activation(norm(x) * scale + bias + residual)`. The batch axis is the first.
+A norm computes `activation(norm(x + input_bias) * scale + bias + residual)`. The batch axis is the
+first. An array as `negative_slope` makes leaky ReLU a PReLU.
 """
 
 import ridgeline._jax.native  # noqa: F401  (first, for its message when JAX is missing or old)
@@ -27,12 +28,15 @@ def instance_norm(
     eps: float = 1e-5,
     channel_axis: int = -1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: ArrayLike = 0.01,
     residual: ArrayLike | None = None,
+    input_bias: ArrayLike | None = None,
 ) -> jax.Array:
     """Normalises each channel of each sample. `scale` and `bias` are (C,), or (N, C)."""
     op = "instance_norm"
-    operands = arguments.norm_operands(op, x, channel_axis, residual, scale=scale, bias=bias)
+    operands = arguments.norm_operands(
+        op, x, channel_axis, scale, bias, residual, input_bias, negative_slope
+    )
     norm = arguments.norm_options(op, operands, None, eps, activation, negative_slope)
     return normalise(norm, operands).reshape(jnp.shape(x))
 
@@ -46,12 +50,15 @@ def group_norm(
     eps: float = 1e-5,
     channel_axis: int = -1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: ArrayLike = 0.01,
     residual: ArrayLike | None = None,
+    input_bias: ArrayLike | None = None,
 ) -> jax.Array:
     """Normalises each group of channels of each sample. `scale` and `bias` are (C,), or (N, C)."""
     op = "group_norm"
-    operands = arguments.norm_operands(op, x, channel_axis, residual, scale=scale, bias=bias)
+    operands = arguments.norm_operands(
+        op, x, channel_axis, scale, bias, residual, input_bias, negative_slope
+    )
     groups = arguments.integer(op, "num_groups", num_groups)
     norm = arguments.norm_options(op, operands, groups, eps, activation, negative_slope)
     return normalise(norm, operands).reshape(jnp.shape(x))
@@ -65,12 +72,15 @@ def batch_norm(
     eps: float = 1e-5,
     channel_axis: int = -1,
     activation: str | None = None,
-    negative_slope: float = 0.01,
+    negative_slope: ArrayLike = 0.01,
     residual: ArrayLike | None = None,
+    input_bias: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Normalises each channel over the batch. Also returns its mean and biased variance."""
     op = "batch_norm"
-    operands = arguments.norm_operands(op, x, channel_axis, residual, scale=scale, bias=bias)
+    operands = arguments.norm_operands(
+        op, x, channel_axis, scale, bias, residual, input_bias, negative_slope
+    )
     norm = arguments.norm_options(op, operands, None, eps, activation, negative_slope)
     y, mean, variance = normalise_batch(norm, operands)
     return y.reshape(jnp.shape(x)), mean, variance

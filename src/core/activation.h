@@ -62,6 +62,22 @@ struct Gelu {
   }
 };
 
+template <class A>
+struct Relu6 {
+  RIDGELINE_INLINE A value(A z) const { return z <= 0 ? 0 : z >= 6 ? 6 : z; }
+  RIDGELINE_INLINE A chain(A z, A grad) const { return z <= 0 || z >= 6 ? 0 : grad; }
+};
+
+template <class A>
+struct Hardswish {
+  static constexpr A kSixth = A{1} / 6;
+
+  RIDGELINE_INLINE A value(A z) const { return z * Relu6<A>{}.value(z + 3) * kSixth; }
+  RIDGELINE_INLINE A chain(A z, A grad) const {
+    return z <= -3 ? 0 : z >= 3 ? grad : grad * (2 * z + 3) * kSixth;
+  }
+};
+
 /// Calls `visit` with the activation's struct. Callers put their loop inside, so that one branch
 /// serves many elements and one kernel serves all activations.
 template <class A, class Visit>
@@ -76,6 +92,19 @@ RIDGELINE_INLINE void with_activation(Activation activation, A slope, const Visi
     visit(Gelu<A>{});
   } else {
     visit(Identity<A>{});
+  }
+}
+
+/// The same, with those that only the norms have. For PReLU, `slope` is the channel's own.
+template <class A, class Visit>
+RIDGELINE_INLINE void with_norm_activation(Activation activation, A slope, const Visit& visit) {
+  if (activation == Activation::relu6) {
+    visit(Relu6<A>{});
+  } else if (activation == Activation::hardswish) {
+    visit(Hardswish<A>{});
+  } else {
+    with_activation(activation == Activation::prelu ? Activation::leaky_relu : activation, slope,
+                    visit);
   }
 }
 

@@ -32,4 +32,22 @@ struct Gelu<cpu::RIDGELINE_ISA::Vector<A>> {
   }
 };
 
+template <class A>
+struct Relu6<cpu::RIDGELINE_ISA::Vector<A>> {
+  using V = cpu::RIDGELINE_ISA::Vector<A>;
+  RIDGELINE_INLINE V value(V z) const { return z.raw <= 0 ? 0 : z.raw >= 6 ? 6 : z.raw; }
+  RIDGELINE_INLINE V chain(V z, V grad) const { return z.raw <= 0 ? 0 : z.raw >= 6 ? 0 : grad.raw; }
+};
+
+template <class A>
+struct Hardswish<cpu::RIDGELINE_ISA::Vector<A>> {
+  using V = cpu::RIDGELINE_ISA::Vector<A>;
+  static constexpr A kSixth = Hardswish<A>::kSixth;
+  RIDGELINE_INLINE V value(V z) const { return z * Relu6<V>{}.value(z + V(3)) * kSixth; }
+  RIDGELINE_INLINE V chain(V z, V grad) const {
+    const V between = grad * (z + z + V(3)) * kSixth;
+    return z.raw <= -3 ? 0 : z.raw >= 3 ? grad.raw : between.raw;
+  }
+};
+
 }  // namespace ridgeline

@@ -23,8 +23,8 @@ struct Call {
   double eps = 0, negative_slope = 0;
   const void* input = nullptr;
   const void* residual = nullptr;
-  Table weight, bias;    // by sample and channel
-  Table mean, variance;  // by sample and group
+  Table weight, bias, input_bias, slope;  // by sample and channel
+  Table mean, variance;                   // by sample and group
   /// The reduction's partial results, [cell][parts].
   void* partials = nullptr;
   Divisor parts = 0;
@@ -43,7 +43,7 @@ struct BackwardCall : Call {
   const std::uint8_t* mask = nullptr;
   void* grad_input = nullptr;
   void* grad_residual = nullptr;
-  Table grad_weight, grad_bias;
+  Table grad_weight, grad_bias, grad_input_bias, grad_slope;
   /// Two numbers per statistic, or null if the input's gradient does not flow through them.
   void* corrections = nullptr;
 };
@@ -52,6 +52,11 @@ struct BackwardCall : Call {
 struct Stages {
   bool backward = false;
   bool reduce = false, merge = false, apply = false;
+  /// Backward reduces to `FourSums`: for PReLU, and for an input bias that does not cancel.
+  bool four_sums = false;
+
+  /// In a partial result.
+  int numbers() const { return four_sums ? 4 : backward ? 2 : 3; }
 };
 
 }  // namespace ridgeline::norm

@@ -1,7 +1,7 @@
 // The arithmetic of forward and backward above the level of single elements, for CPU and GPU.
 //
 // Both passes have the same shape, so every traversal is written once for the two:
-//   reduce   sums two terms over a part of a cell, given `prior`, into a `Total`
+//   reduce   sums a few terms over a part of a cell, given `prior`, into a `Total`
 //   merge    `weigh`s and merges a statistic's totals, `conclude`s a summary and `publish`es it
 //   apply    maps each element, given the `coefficients` that follow from the summary
 //   finish   does the jobs that sum over samples: running statistics, parameter gradients
@@ -14,10 +14,10 @@
 namespace ridgeline::norm {
 
 /// With d = x - centre, the activation's input is d * scale + shift, and the input's gradient is
-/// dz * scale + d * gain + offset.
+/// dz * scale + d * gain + offset. The centre is the mean less the input's bias.
 template <class A>
 struct Coefficients {
-  A centre, scale, shift, gain, offset;
+  A centre, scale, shift, slope, gain, offset;
 };
 
 template <class A>
@@ -32,13 +32,19 @@ template <class A>
 RIDGELINE_INLINE Coefficients<A> normalising(const Call& call, Cell cell, A mean, A variance) {
   const A weight = call.weight.get<A>(cell.sample, cell.channel, 1);
   const A bias = call.bias.get<A>(cell.sample, cell.channel);
-  return {mean, weight * inverse_deviation(call, variance), bias, 0, 0};
+  const A input_bias = call.input_bias.get<A>(cell.sample, cell.channel);
+  const A slope = call.slope.get<A>(0, cell.channel, static_cast<A>(call.negative_slope));
+  return {mean - input_bias, weight * inverse_deviation(call, variance), bias, slope, 0, 0};
 }
 
 template <class A>
 struct ForwardPass : ForwardCall {
-  static constexpr bool kBackward = false;
+  static constexpr bool kBackward = false, kFourSums = false;
+  /// Whether the finishing jobs read what `publish` writes.
+  static constexpr bool kFinishesLast = true;
   using Real = A;
+  template <class Number>
+  using SumsOf = Sums<Number>;
   using Total = Moments<A>;
 
   struct Summary {
@@ -47,7 +53,10 @@ struct ForwardPass : ForwardCall {
 
   RIDGELINE_INLINE Coefficients<A> prior(Cell /*cell*/) const { return {}; }
 
-  RIDGELINE_INLINE Total weigh(Total total, Cell /*cell*/) const { return total; }
+  RIDGELINE_INLINE Total weigh(Total total, Cell cell) const {
+    total.mean += input_bias.get<A>(cell.sample, cell.channel);
+    return total;
+  }
 
   RIDGELINE_INLINE Summary conclude(Total total, Cell /*cell*/) const {
     if (scaling == Scaling::length) {
@@ -59,7 +68,7 @@ struct ForwardPass : ForwardCall {
   RIDGELINE_INLINE void publish(Summary summary, Cell cell) const {
     if (mean) mean.at<A>(cell.sample, problem.group_of(cell)) = summary.mean;
     variance.at<A>(cell.sample, problem.group_of(cell)) = summary.variance;
-    if (problem.samples == 1) track(cell.channel, summary);
+    if (problem.samples == 1) track(cell.channel, summary, own_count());
   }
 
   RIDGELINE_INLINE Summary published(Cell cell) const {
@@ -96,28 +105,36 @@ struct ForwardPass : ForwardCall {
       variance.at<A>(cell.sample, cell.channel) = running.variance;
     } else {
       const auto samples = static_cast<A>(problem.samples);
-      track(job, {sums.first / samples, sums.second / samples});
+      track(job, {sums.first / samples, sums.second / samples}, own_count());
     }
   }
 
- private:
-  RIDGELINE_INLINE void track(int64_t channel, Summary batch) const {
-    if (!running_mean || problem.size() == 0) return;
+  /// Takes a batch of `count` values into the running statistics.
+  RIDGELINE_INLINE void track(int64_t channel, Summary batch, A count) const {
+    if (!running_mean || count == 0) return;
     if (channel == 0 && num_batches_tracked != nullptr) ++*num_batches_tracked;
     const auto rate = static_cast<A>(momentum);
     if (rate == 0) return;
-    const auto count = static_cast<A>(problem.values_per_statistic());
-    const A unbiased = batch.variance * (count / (count - 1));
+    const A unbiased = count == 1 ? 0 : batch.variance * (count / (count - 1));
     running_mean.set(0, channel, (1 - rate) * running_mean.get<A>(0, channel) + rate * batch.mean);
     running_var.set(0, channel, (1 - rate) * running_var.get<A>(0, channel) + rate * unbiased);
   }
+
+ private:
+  RIDGELINE_INLINE A own_count() const {
+    return problem.size() == 0 ? 0 : static_cast<A>(problem.values_per_statistic());
+  }
 };
 
-template <class A>
+template <class A, bool kFour>
 struct BackwardPass : BackwardCall {
-  static constexpr bool kBackward = true;
+  static constexpr bool kBackward = true, kFourSums = kFour, kFinishesLast = kFour;
   using Real = A;
-  using Total = Sums<A>;  // of dz and of dz * (x - mean), dz being the gradient before activation
+  template <class Number>
+  using SumsOf = std::conditional_t<kFour, FourSums<Number>, Sums<Number>>;
+  /// Of dz, the gradient at the activation's input z, and of dz * d. Then of d, and of the output's
+  /// gradient times min(z, 0).
+  using Total = SumsOf<A>;
 
   struct Summary {
     A gain, offset;
@@ -131,7 +148,7 @@ struct BackwardPass : BackwardCall {
 
   RIDGELINE_INLINE Total weigh(Total total, Cell cell) const {
     const A factor = weight.get<A>(cell.sample, cell.channel, 1);
-    return {total.first * factor, total.second * factor};
+    return total.map([&](A sum) { return sum * factor; });
   }
 
   RIDGELINE_INLINE Summary conclude(Total total, Cell cell) const {
@@ -158,31 +175,55 @@ struct BackwardPass : BackwardCall {
 
   // A job per channel for parameters that samples share, then one per cell for styles.
   RIDGELINE_INLINE int64_t finish_jobs() const {
-    if (is_style(grad_weight) || is_style(grad_bias)) return problem.channels + problem.cells();
-    return grad_weight || grad_bias ? int64_t{problem.channels} : 0;
+    if (is_style(grad_weight) || is_style(grad_bias) || is_style(grad_input_bias)) {
+      return problem.channels + problem.cells();
+    }
+    const bool any = grad_weight || grad_bias || grad_input_bias || grad_slope;
+    return any ? int64_t{problem.channels} : 0;
   }
 
   RIDGELINE_INLINE int64_t finish_terms(int64_t job) const {
     return job < problem.channels ? problem.samples * parts : int64_t{parts};
   }
 
-  RIDGELINE_INLINE Sums<A> finish_term(int64_t job, int64_t term) const {
+  /// Of the gradients of bias, weight, input bias and slope.
+  RIDGELINE_INLINE Total finish_term(int64_t job, int64_t term) const {
     const Cell cell =
         job < problem.channels ? Cell{term / parts, job} : problem.cell_at(job - problem.channels);
-    const Total total =
-        static_cast<const Total*>(partials)[problem.index_of(cell) * parts + term % parts];
-    return {total.first, total.second * inverse_deviation_of(cell)};
+    const int64_t part = term % parts;
+    Total total = static_cast<const Total*>(partials)[problem.index_of(cell) * parts + part];
+    if constexpr (kFour) total.third = input_gradient_sum(total, cell, part);
+    total.second *= inverse_deviation_of(cell);
+    return total;
   }
 
-  RIDGELINE_INLINE void finish(int64_t job, Sums<A> sums) const {
+  RIDGELINE_INLINE void finish(int64_t job, Total sums) const {
     const bool style = job >= problem.channels;
     const Cell cell = style ? problem.cell_at(job - problem.channels) : Cell{0, job};
-    if (is_style(grad_bias) == style) grad_bias.set(cell.sample, cell.channel, sums.first);
-    if (is_style(grad_weight) == style) grad_weight.set(cell.sample, cell.channel, sums.second);
+    const auto write = [&](const Table& gradient, A sum) {
+      if (is_style(gradient) == style) gradient.set(cell.sample, cell.channel, sum);
+    };
+    write(grad_bias, sums.first);
+    write(grad_weight, sums.second);
+    if constexpr (kFour) {
+      write(grad_input_bias, sums.third);
+      write(grad_slope, sums.fourth);
+    } else {
+      write(grad_input_bias, 0);
+    }
   }
 
  private:
   static RIDGELINE_INLINE bool is_style(const Table& table) { return table.row_stride != 0; }
+
+  // A part's share of it. The first part brings the offset of all the cell's values.
+  RIDGELINE_INLINE A input_gradient_sum(FourSums<A> total, Cell cell, int64_t part) const {
+    if (!grad_input_bias || bias_cancels(problem, frozen)) return 0;
+    const Coefficients<A> c = coefficients(published(cell), cell);
+    if (frozen) return total.first * c.scale;
+    const auto count = static_cast<A>(part == 0 ? problem.repeats * problem.run : 0);
+    return total.first * c.scale + total.third * c.gain + count * c.offset;
+  }
 
   RIDGELINE_INLINE A inverse_deviation_of(Cell cell) const {
     return inverse_deviation(*this, variance.at<A>(cell.sample, problem.group_of(cell)));
@@ -194,9 +235,16 @@ struct BackwardPass : BackwardCall {
   }
 };
 
-template <class T, class AnyCall>
-using PassFor = std::conditional_t<std::is_same_v<AnyCall, ForwardCall>, ForwardPass<Wide<T>>,
-                                   BackwardPass<Wide<T>>>;
+template <class T, class Visit>
+void with_pass(const ForwardCall& call, Stages /*stages*/, const Visit& visit) {
+  visit(ForwardPass<Wide<T>>{call});
+}
+
+template <class T, class Visit>
+void with_pass(const BackwardCall& call, Stages stages, const Visit& visit) {
+  if (stages.four_sums) return visit(BackwardPass<Wide<T>, true>{call});
+  visit(BackwardPass<Wide<T>, false>{call});
+}
 
 /// The partial results of one statistic, which lie side by side.
 template <class Pass>

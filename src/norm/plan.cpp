@@ -139,7 +139,7 @@ struct Planner {
   }
 
   std::optional<ResidentSplit> pipeline() const {
-    constexpr int kReservedBytes = 3200;  // by the driver, and for the kernel's static arrays
+    constexpr int kReservedBytes = 3584;  // by the driver, and for the kernel's static arrays
     ResidentSplit split = resident_pieces(tuning.pipeline_tile_bytes);
     const int64_t pieces = problem.statistics() * split.team;
     split.rows.lanes =
@@ -184,8 +184,9 @@ Plan make_plan(const Problem& problem, Stages stages, bool aligned, const Gpu& g
 
   const Planner planner{problem, gpu, tuning, stages.backward, plan.pack};
   // The one-kernel strategies are compiled only where speed is expected.
-  const bool fuses = stages.merge && plan.pack > 1 && problem.dtype != DType::float64 &&
-                     !planner.forces(Strategy::rows) && !planner.forces(Strategy::columns);
+  const bool fuses = stages.merge && stages.apply && plan.pack > 1 &&
+                     problem.dtype != DType::float64 && !planner.forces(Strategy::rows) &&
+                     !planner.forces(Strategy::columns);
   if (planner.prefers_columns()) {
     const auto tile = fuses ? planner.tile() : std::nullopt;
     plan.strategy = tile ? Strategy::tile : Strategy::columns;

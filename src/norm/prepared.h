@@ -16,8 +16,9 @@ const View* pointer_to(const std::optional<View>& view) {
 
 template <class Void>
 Table table_of(const BasicTensorView<Void>& view) {
+  const bool one_column = view.sizes.empty() || view.sizes.back() == 1;
   return {const_cast<void*>(view.data), view.dtype, view.sizes.size() == 2 ? view.strides[0] : 0,
-          view.sizes.empty() ? 0 : view.strides.back()};
+          one_column ? 0 : view.strides.back()};
 }
 
 template <class View>
@@ -30,16 +31,20 @@ Element* data_of(const std::optional<View>& view) {
   return view ? static_cast<Element*>(view->data) : nullptr;
 }
 
-inline Stages stages_of(const NormForwardArgs& /*args*/, const NormOptions& options) {
+inline Stages stages_of(const NormForwardArgs& /*args*/, const NormOptions& options,
+                        const Problem& /*problem*/) {
   return {.reduce = options.use_input_stats, .merge = options.use_input_stats, .apply = true};
 }
 
-inline Stages stages_of(const NormBackwardArgs& args, const NormOptions& options) {
-  const bool merge = args.grad_input && options.use_input_stats;
+inline Stages stages_of(const NormBackwardArgs& args, const NormOptions& options,
+                        const Problem& problem) {
+  const bool input_bias = args.grad_input_bias && !bias_cancels(problem, !options.use_input_stats);
+  const bool merge = (args.grad_input || input_bias) && options.use_input_stats;
   return {.backward = true,
-          .reduce = merge || args.grad_weight || args.grad_bias,
+          .reduce = merge || input_bias || args.grad_weight || args.grad_bias || args.grad_slope,
           .merge = merge,
-          .apply = args.grad_input || args.grad_residual};
+          .apply = args.grad_input || args.grad_residual,
+          .four_sums = input_bias || options.activation == Activation::prelu};
 }
 
 // Everything about a call that is settled before its workspace exists.
@@ -56,26 +61,28 @@ class Prepared {
         scaling_(scaling),
         check_(check),
         description_(std::move(description)),
-        stages_(stages_of(args, options)),
+        stages_(stages_of(args, options, description_.problem)),
         staging_(description_.strides) {
     const Problem& problem = description_.problem;
     if (problem.size() == 0) {
       // No element is touched, but saved statistics and parameter gradients still get their zeros.
-      stages_ = {.backward = kBackward, .merge = !kBackward && stages_.merge};
+      stages_ = {.backward = kBackward,
+                 .merge = !kBackward && stages_.merge,
+                 .four_sums = stages_.four_sums};
     }
     stage_tensors();
     if (on_gpu()) {
       plan_ = make_plan(problem, stages_, staging_.aligned(), cuda::gpu(check_.device.index),
                         tuning_from_environment());
     } else {
-      cpu_plan_ = make_cpu_plan(problem);
+      cpu_plan_ = make_cpu_plan(problem, stages_);
     }
     if (stages_.reduce) {
       parts_ = on_gpu() ? plan_.parts : cpu_plan_.parts;
       scratch_ = workspace_.reserve(cpu_plan_.scratch_bytes);
     }
     const int64_t number = element_bytes(wide_dtype(problem.dtype));
-    partials_ = workspace_.reserve(problem.cells() * parts_ * (kBackward ? 2 : 3) * number);
+    partials_ = workspace_.reserve(problem.cells() * parts_ * stages_.numbers() * number);
     summaries_ = workspace_.reserve(stages_.merge ? problem.statistics() * 2 * number : 0);
   }
 
@@ -128,6 +135,8 @@ class Prepared {
             .residual = staging_.data(pointer_to(args_.residual), context),
             .weight = table_of(args_.weight),
             .bias = table_of(args_.bias),
+            .input_bias = table_of(args_.input_bias),
+            .slope = table_of(args_.slope),
             .mean = table_of(args_.mean),
             .variance = table_of(args_.variance),
             .partials = in_workspace(context, partials_),
@@ -161,6 +170,8 @@ class Prepared {
     call.grad_residual = staging_.data(pointer_to(args.grad_residual), context);
     call.grad_weight = table_of(args.grad_weight);
     call.grad_bias = table_of(args.grad_bias);
+    call.grad_input_bias = table_of(args.grad_input_bias);
+    call.grad_slope = table_of(args.grad_slope);
     if (stages_.merge) call.corrections = in_workspace(context, summaries_);
     return call;
   }

@@ -59,6 +59,11 @@ struct Problem {
   }
 };
 
+/// Whether the mean takes an input bias out again, which leaves that bias no gradient.
+RIDGELINE_INLINE bool bias_cancels(const Problem& problem, bool frozen) {
+  return !frozen && problem.group_size == 1;
+}
+
 struct Description {
   Problem problem;
   /// The dense layout that kernels work in: the input's, unless that fits no problem.

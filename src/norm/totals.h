@@ -44,14 +44,30 @@ template <class A>
 struct Sums {
   A first, second;
 
-  static RIDGELINE_INLINE Sums from_sums(A /*count*/, A /*centre*/, A first, A second) {
-    return {first, second};
+  template <class Map>
+  RIDGELINE_INLINE auto map(const Map& f) const -> Sums<decltype(f(first))> {
+    return {f(first), f(second)};
   }
 };
 
 template <class A>
 RIDGELINE_INLINE Sums<A> merge(Sums<A> a, Sums<A> b) {
   return {a.first + b.first, a.second + b.second};
+}
+
+template <class A>
+struct FourSums {
+  A first, second, third, fourth;
+
+  template <class Map>
+  RIDGELINE_INLINE auto map(const Map& f) const -> FourSums<decltype(f(first))> {
+    return {f(first), f(second), f(third), f(fourth)};
+  }
+};
+
+template <class A>
+RIDGELINE_INLINE FourSums<A> merge(FourSums<A> a, FourSums<A> b) {
+  return {a.first + b.first, a.second + b.second, a.third + b.third, a.fourth + b.fourth};
 }
 
 }  // namespace ridgeline::norm

@@ -10,7 +10,7 @@ namespace {
 void check_options(const Checker& check, const NormOptions& options, int64_t channels) {
   check.require(options.kind <= NormKind::group, "kind is unknown, got ",
                 static_cast<int>(options.kind));
-  check.require(options.activation <= Activation::gelu, "activation is unknown, got ",
+  check.require(options.activation <= Activation::prelu, "activation is unknown, got ",
                 static_cast<int>(options.activation));
   check.require(options.eps >= 0, "eps must not be negative, got ", options.eps);
   check.require(std::isfinite(options.momentum), "momentum must be finite, got ", options.momentum);
@@ -48,6 +48,11 @@ struct Companions {
       check.require(view.sizes == shared, name, " must have the shape ", shared, ", got ",
                     view.sizes);
     }
+    parameter_dtype(name, view);
+  }
+
+  template <class View>
+  void parameter_dtype(const char* name, const View& view) const {
     check.require(view.dtype == input.dtype || view.dtype == DType::float32, name,
                   " must be float32 or match the input, which is ", input.dtype, ", got ",
                   view.dtype);
@@ -56,6 +61,25 @@ struct Companions {
   template <class View>
   void parameter(const char* name, const std::optional<View>& view) const {
     if (view) per_channel(name, *view, options.kind != NormKind::batch);
+  }
+
+  void slope(const std::optional<ConstTensorView>& view) const {
+    check.require(view.has_value() == (options.activation == Activation::prelu),
+                  "slope must be given for the activation prelu, and for no other");
+    if (!view) return;
+    check.view("slope", *view);
+    const Dims each{problem.channels};
+    check.require(view->sizes.empty() || view->sizes == Dims{1} || view->sizes == each,
+                  "slope must have one value or the shape ", each, ", got ", view->sizes);
+    parameter_dtype("slope", *view);
+  }
+
+  template <class Args>
+  void parameters(const Args& args) const {
+    parameter("weight", args.weight);
+    parameter("bias", args.bias);
+    parameter("input_bias", args.input_bias);
+    slope(args.slope);
   }
 
   void gradient(const char* name, const std::optional<TensorView>& view,
@@ -128,8 +152,7 @@ Description validate(const Checker& check, const NormForwardArgs& args,
   Description description = validate(check, args.input, options);
   const Companions with{check, args.input, description.problem, options};
   with.like_input("output", args.output);
-  with.parameter("weight", args.weight);
-  with.parameter("bias", args.bias);
+  with.parameters(args);
   if (args.residual) with.like_input("residual", *args.residual);
   check_running_statistics(with, args);
   check.require(args.mean.has_value() == args.variance.has_value(),
@@ -146,8 +169,7 @@ Description validate(const Checker& check, const NormBackwardArgs& args,
   Description description = validate(check, args.input, options);
   const Companions with{check, args.input, description.problem, options};
   with.like_input("grad_output", args.grad_output);
-  with.parameter("weight", args.weight);
-  with.parameter("bias", args.bias);
+  with.parameters(args);
   with.statistic("mean", args.mean);
   with.statistic("variance", args.variance);
   if (args.residual) with.like_input("residual", *args.residual);
@@ -155,6 +177,9 @@ Description validate(const Checker& check, const NormBackwardArgs& args,
   if (args.grad_input) with.like_input("grad_input", *args.grad_input);
   with.gradient("grad_weight", args.grad_weight, args.weight);
   with.gradient("grad_bias", args.grad_bias, args.bias);
+  with.gradient("grad_input_bias", args.grad_input_bias, args.input_bias);
+  if (args.grad_slope) with.per_channel("grad_slope", *args.grad_slope, false);
+  check.require(!args.grad_slope || args.slope, "grad_slope needs a slope");
   if (args.grad_residual) with.like_input("grad_residual", *args.grad_residual);
   if (is_gate(options.activation)) {
     check.require(args.mask || !(args.residual || args.grad_residual),

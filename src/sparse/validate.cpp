@@ -81,7 +81,8 @@ Problem describe(const Checker& check, const ConstSparseView& weight, ConstTenso
       "the result must be float16, bfloat16, float32, the sparse matrix's dtype, or int32 "
       "for int8, got ",
       output.dtype, " for ", weight.dtype);
-  check.require(options.activation <= Activation::gelu, "activation is unknown, got ",
+  check.require(options.activation <= Activation::gelu,
+                "activation must be none, relu, leaky_relu, silu or gelu, got the code ",
                 static_cast<int>(options.activation));
   check.require(!integers || options.activation <= Activation::relu,
                 "an int32 result takes no activation but relu");

@@ -31,14 +31,16 @@ std::pair<double, double> activate(Activation activation, double z) {
   return {z * slope, slope};
 }
 
-// activation(norm(x) * weight + residual) and its gradients in float64, in (N, C, S) order.
+// activation(norm(x + input_bias) * weight + residual) and its gradients in float64, in (N, C, S)
+// order.
 struct Formula {
-  Values y, dx, dweight;
+  Values y, dx, dweight, dinput_bias, dslope;
 
-  Formula(NormKind kind, Activation activation, const Dims& sizes, const Values& x,
-          const Values& weight, const Values& residual, Values& dy)
-      : y(x.size()), dx(x.size()), dweight(sizes[1]) {
+  Formula(NormKind kind, Activation activation, const Dims& sizes, Values x,
+          const Values& input_bias, const Values& weight, const Values& residual, Values& dy)
+      : y(x.size()), dx(x.size()), dweight(sizes[1]), dinput_bias(sizes[1]), dslope(sizes[1]) {
     const auto channel = [&](int64_t i) { return i / sizes[2] % sizes[1]; };
+    for (int64_t i = 0; i < std::ssize(x); ++i) x[i] += input_bias[channel(i)];
     std::vector<std::vector<int64_t>> members(sizes[0] * sizes[1]);
     for (int64_t i = 0; i < std::ssize(x); ++i) {
       const int64_t cell = kind == NormKind::batch ? channel(i) : i / sizes[2];
@@ -61,11 +63,15 @@ struct Formula {
         y[i] = value;
         dx[i] = dy[i] * slope;
         dweight[channel(i)] += dx[i] * normal(i);
+        dslope[channel(i)] += dy[i] * std::min(z, 0.0);
         dx[i] *= weight[channel(i)];
       }
       const double level = mean_of([&](int64_t i) { return dx[i]; });
       const double along = mean_of([&](int64_t i) { return dx[i] * normal(i); });
-      for (const int64_t i : indices) dx[i] = (dx[i] - level - normal(i) * along) / deviation;
+      for (const int64_t i : indices) {
+        dx[i] = (dx[i] - level - normal(i) * along) / deviation;
+        dinput_bias[channel(i)] += dx[i];
+      }
     }
   }
 };
@@ -106,6 +112,10 @@ struct Trial {
     }
   }
 
+  void expect_by_channel(const std::vector<float>& found, const Values& expected) const {
+    for (int64_t c = 0; c < sizes[1]; ++c) ASSERT_NEAR(found[c], expected[c], 1e-4);
+  }
+
   // Inputs are in `strides` and results in `result_strides`.
   void run(NormKind kind, const Dims& strides, const Dims& result_strides) {
     const int64_t count = element_count(sizes);
@@ -113,7 +123,9 @@ struct Trial {
     const Values weight = draw(sizes[1]);
     const Values residual = draw(count);
     Values dy = draw(count);
-    const Formula formula(kind, activation, sizes, x, weight, residual, dy);
+    const bool prelu = activation == Activation::prelu;  // and with it, an input bias
+    const Values input_bias = prelu ? draw(sizes[1]) : Values(sizes[1]);
+    const Formula formula(kind, activation, sizes, x, input_bias, weight, residual, dy);
 
     Buffer<T> input(device, laid_out(x, strides));
     Buffer<T> added(device, laid_out(residual, strides));
@@ -121,7 +133,11 @@ struct Trial {
     Buffer<T> output(device, count);
     Buffer<T> grad_input(device, count);
     Buffer<float> scales(device, std::vector<float>(weight.begin(), weight.end()));
+    Buffer<float> shifts(device, std::vector<float>(input_bias.begin(), input_bias.end()));
+    Buffer<float> slope(device, std::vector<float>{kSlope});
     Buffer<float> grad_weight(device, weight.size());
+    Buffer<float> grad_input_bias(device, weight.size());
+    Buffer<float> grad_slope(device, weight.size());
 
     const NormOptions options{
         .kind = kind, .num_groups = kGroups, .activation = activation, .negative_slope = kSlope};
@@ -149,6 +165,12 @@ struct Trial {
     } else {
       backward.residual = forward.residual;
     }
+    if (prelu) {
+      backward.input_bias = forward.input_bias = shifts.view(DType::float32, {sizes[1]}, {1});
+      backward.slope = forward.slope = slope.view(DType::float32, {1}, {1});
+      backward.grad_input_bias = grad_input_bias.view(DType::float32, {sizes[1]}, {1});
+      backward.grad_slope = grad_slope.view(DType::float32, {sizes[1]}, {1});
+    }
 
     with_workspace(device, norm_forward_workspace(forward, options),
                    [&](const Context& context) { norm_forward(forward, options, context); });
@@ -157,8 +179,10 @@ struct Trial {
 
     expect(output.values(), result_strides, formula.y);
     expect(grad_input.values(), result_strides, formula.dx);
-    const std::vector<float> found = grad_weight.values();
-    for (int64_t c = 0; c < sizes[1]; ++c) ASSERT_NEAR(found[c], formula.dweight[c], 1e-4);
+    expect_by_channel(grad_weight.values(), formula.dweight);
+    if (!prelu) return;
+    expect_by_channel(grad_input_bias.values(), formula.dinput_bias);
+    expect_by_channel(grad_slope.values(), formula.dslope);
   }
 };
 
@@ -167,13 +191,14 @@ class Norm : public OnDevice {
   template <class T>
   void sweep(DType dtype, double rounding) {
     using enum Activation;
-    std::vector<std::pair<Dims, Activation>> cases{{{8, 24, 200}, leaky_relu},
-                                                   {{3, 9, 301}, leaky_relu}};
+    std::vector<std::pair<Dims, Activation>> cases{
+        {{8, 24, 200}, leaky_relu}, {{3, 9, 301}, leaky_relu}, {{2, 24, 72}, prelu}};
     if (device_.type == DeviceType::cpu) {
       cases.insert(cases.end(), {{{9, 531, 5}, leaky_relu},
                                  {{2, 3, 1259}, leaky_relu},
                                  {{2, 21, 37}, silu},
-                                 {{2, 21, 37}, gelu}});
+                                 {{2, 21, 37}, gelu},
+                                 {{2, 21, 37}, prelu}});
     }
     for (const auto& [sizes, activation] : cases) {
       Trial<T> trial{device_, dtype, rounding, sizes, activation};

@@ -12,6 +12,8 @@ ACTIVATIONS = {
     "leaky_relu": jax.nn.leaky_relu,
     "silu": lambda z, slope: jax.nn.silu(z),
     "gelu": lambda z, slope: jax.nn.gelu(z, approximate=False),
+    "relu6": lambda z, slope: jnp.clip(z, 0, 6),
+    "hardswish": lambda z, slope: z * jnp.clip(z + 3, 0, 6) / 6,
 }
 GROUPS = 2
 
@@ -34,11 +36,13 @@ def formula(
     activation=None,
     negative_slope=0.01,
     eps=1e-5,
+    input_bias=None,
 ):
     def spread(parameter):
         return parameter.reshape(-1, *[1] * (z.ndim - 2), z.shape[-1])
 
     z = jnp.moveaxis(x, channel_axis, -1)
+    z = z if input_bias is None else z + spread(input_bias)
     groups = GROUPS if kind == "group" else z.shape[-1]
     rows = z.reshape(1 if kind == "batch" else len(z), -1, groups, z.shape[-1] // groups)
     mean, variance = rows.mean((1, 3), keepdims=True), rows.var((1, 3), keepdims=True)

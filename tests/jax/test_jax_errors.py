@@ -32,6 +32,8 @@ C = np.ones(4, np.float32)
         (lambda: jax.jit(batch_norm)(X, eps=0.1), TypeError, "eps must be a static number"),
         (lambda: batch_norm(X, activation="none"), ValueError, "activation must be one of"),
         (lambda: batch_norm(X, negative_slope=np.nan), ValueError, "negative_slope must be finite"),
+        (lambda: batch_norm(X, negative_slope=C), ValueError, "needs activation 'leaky_relu'"),
+        (lambda: batch_norm(X, input_bias=X[0]), ValueError, "input_bias must have the shape"),
         (lambda: weight_norm(X, C), ValueError, r"g must have the shape \(2,\) or \(2, 1, 1\)"),
         (lambda: weight_norm(X, C, 3), ValueError, "axis must be an axis"),
         (lambda: weight_norm(X > 0, C, 2), TypeError, "v must be one of"),

@@ -20,10 +20,13 @@ def both(transform, kind, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "silu", "leaky_relu"])
 @pytest.mark.parametrize("mapped", [{"x", "residual"}, {"scale"}])
 def test_vmap(kind, activation, mapped):
     shapes = {"x": (2, 5, 4), "residual": (2, 5, 4), "scale": (4,), "bias": (4,)}
+    shapes["input_bias"] = (4,)
+    if activation == "leaky_relu":
+        shapes["negative_slope"] = (4,)
     operands = random(**{name: (3, *s) if name in mapped else s for name, s in shapes.items()})
     axes = {name: 0 if name in mapped else None for name in shapes}
 

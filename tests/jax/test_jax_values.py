@@ -34,6 +34,13 @@ def test_residuals_and_styles(activation, dtype):
     check("group", operands, activation=activation, negative_slope=0.2)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("input_bias", "slope"), [(6, ()), ((3, 6), 6)])
+def test_input_bias_and_prelu(kind, input_bias, slope):
+    operands = random(x=(3, 7, 6), scale=6, input_bias=input_bias, negative_slope=slope)
+    check(kind, operands, activation="leaky_relu")
+
+
 @pytest.mark.parametrize(
     ("kind", "shape", "axis"),
     [
@@ -84,7 +91,8 @@ def test_second_derivatives(kind):
 
 def test_gradients_flow_through_the_statistics():
     function = jax.jit(ridgeline.jax.batch_norm)
-    check_grads(function, tuple(random(x=(3, 5, 4), scale=4).values()), order=2, modes=["rev"])
+    operands = random(x=(3, 5, 4), scale=4, input_bias=4)
+    check_grads(lambda each: function(**each), (operands,), order=2, modes=["rev"])
     x = random(x=(3, 5, 4))["x"]
     alone = jax.grad(lambda x: function(x)[2].sum())(x)
     assert_close(alone, jax.grad(lambda x: x.var((0, 1)).sum())(x))

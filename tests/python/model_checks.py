@@ -40,10 +40,18 @@ def assert_same_results(plain, fast, *inputs):
 def fusions(model):
     """From each norm's name to what `explain` says it was fused with, or None."""
     lines = ridgeline.explain(model).splitlines()[1:]
-    found = {line.split()[0]: re.search(r"fused with ([a-z_ ]+?)(?= \(|$)", line) for line in lines}
+    found = {
+        line.split()[0]: re.search(r"fused with ([a-z6_ ]+?)(?= \(|$)", line) for line in lines
+    }
     return {name: match and match[1] for name, match in found.items()}
 
 
 def count_fused(model):
     found = fusions(model)
     return sum(fusion is not None for fusion in found.values()), len(found)
+
+
+def absorbed_biases(model):
+    """The names of the norms that took a convolution's bias."""
+    lines = ridgeline.explain(model).splitlines()
+    return [line.split()[0] for line in lines if "takes a convolution's bias" in line]

@@ -16,7 +16,10 @@ ACTIVATIONS = {
     "leaky_relu": lambda z: torch.where(z <= 0, SLOPE * z, z),
     "silu": lambda z: z / (1 + torch.exp(-z)),
     "gelu": lambda z: 0.5 * z * (1 + torch.erf(z / math.sqrt(2))),
+    "relu6": lambda z: torch.where(z <= 0, 0, torch.where(z >= 6, 6, z)),
+    "hardswish": lambda z: torch.where(z <= -3, 0, torch.where(z >= 3, z, z * (z + 3) / 6)),
 }
+KINKS = {"relu6": (0, 6), "hardswish": (-3, 3)}
 SLOPE = 0.2
 
 
@@ -50,11 +53,16 @@ def moments(x, kind, groups=1):
     return tuple(t.repeat_interleave(c // values.shape[1], 1) for t in (mean, var))
 
 
+def by_channel(tensor, x):
+    """One value, (C,) or (N, C), ready to broadcast against x."""
+    return tensor.double().reshape(*tensor.shape, *[1] * (x.dim() - 2))
+
+
 def formula(x, kind, groups=1, weight=None, bias=None, residual=None, frozen=None, eps=1e-5):
     """The activation's input."""
 
     def spread(t):
-        return t.double().reshape(-1, x.shape[1], *[1] * (x.dim() - 2))
+        return by_channel(t, x)
 
     x = x.double()
     mean, var = frozen or moments(x, kind, groups)
@@ -99,7 +107,9 @@ class Case:
     training: bool = True
     parameters: tuple = ("shared", "shared")  # each None, "shared" or "style"
     parameter_dtype: torch.dtype = torch.float32
-    wanted: tuple = ("input", "weight", "bias", "residual")
+    wanted: tuple = ("input", "weight", "bias", "residual", "input_bias", "negative_slope")
+    input_bias: str | None = None  # or "shared" or "style"
+    slopes: tuple | None = None  # the shape of a PReLU's, with the activation "leaky_relu"
 
     def check(self, device, arrange=lambda name, tensor: tensor):
         """Output, gradients and running statistics. `arrange` may give a tensor other strides."""
@@ -109,9 +119,16 @@ class Case:
             return arrange(name, (torch.randn(shape, device=device) + mean).to(dtype))
 
         given = {"input": draw("input", self.shape, self.dtype, 3.0)}
-        for name, form in zip(("weight", "bias"), self.parameters, strict=True):
+        forms = (*self.parameters, self.input_bias)
+        for name, form in zip(("weight", "bias", "input_bias"), forms, strict=True):
             if form is not None:
-                given[name] = draw(name, (n, c) if form == "style" else (c,), self.parameter_dtype)
+                mean = (
+                    3.0 if name == "weight" and self.activation in KINKS else 0.0
+                )  # to reach them
+                shape = (n, c) if form == "style" else (c,)
+                given[name] = draw(name, shape, self.parameter_dtype, mean)
+        if self.slopes is not None:
+            given["negative_slope"] = draw("slope", self.slopes, self.parameter_dtype)
         if self.residual:
             given["residual"] = draw("residual", self.shape, self.dtype)
         running = (None, None)
@@ -126,14 +143,17 @@ class Case:
             given[name].requires_grad_()
         x, x64 = given["input"], exact["input"]
         others, others64 = ({k: v for k, v in d.items() if k != "input"} for d in (given, exact))
-        fused = {"activation": self.activation, "negative_slope": SLOPE}
-        y = norm(
-            x, self.kind, self.groups, running=running, training=self.training, **others, **fused
-        )
+        others = {"activation": self.activation, "negative_slope": SLOPE} | others
+        y = norm(x, self.kind, self.groups, running=running, training=self.training, **others)
+        slope = others64.pop("negative_slope", None)
+        if self.input_bias is not None:
+            x64 = x64 + by_channel(others64.pop("input_bias"), x)
         z = formula(
             x64, self.kind, self.groups, frozen=None if self.training else before, **others64
         )
         y64 = ACTIVATIONS[self.activation](z)
+        if slope is not None:
+            y64 = torch.where(z <= 0, z * by_channel(slope, x), z)
         assert y.dtype == self.dtype
         assert y.stride() == torch.empty_like(x).stride()
         # Few values can lie close together by chance, which magnifies every rounding.
@@ -144,8 +164,10 @@ class Case:
         if not wanted:
             return
 
-        # Where z is within rounding of zero, either side of a ReLU is right.
-        dy = torch.randn(self.shape, device=device) * (z.detach().abs() > 1e-4 * max(gain, 1))
+        # Where z is within rounding of a kink, either side is right.
+        dy = torch.randn(self.shape, device=device)
+        for kink in KINKS.get(self.activation, [0]):
+            dy *= (z.detach() - kink).abs() > 1e-4 * max(gain, 1)
         dy = arrange("grad", dy.to(self.dtype))
         found = torch.autograd.grad(y, [given[name] for name in wanted], dy)
         expected = torch.autograd.grad(y64, [exact[name] for name in wanted], dy.double())
@@ -153,7 +175,8 @@ class Case:
             assert ours.dtype == given[name].dtype
             if name == "input":
                 assert ours.stride() == y.stride()
-            terms = gain * (math.sqrt(x.numel() / c) if name in ("weight", "bias") else gain)
+            terms = gain * (gain if name in ("input", "residual") else math.sqrt(x.numel() / c))
+            terms *= gain if name == "input_bias" else 1  # a sum of the input's gradients
             assert_matches(ours, theirs, f"{name} gradient of {self}", max(terms, 1))
 
     def _check_running(self, x, running, before):

@@ -20,6 +20,7 @@ class Parts(nn.Module):
         self.other = nn.GroupNorm(2, 4)
         self.relu = nn.ReLU(inplace=True)
         self.silu = nn.SiLU()
+        self.prelu = nn.PReLU(4)
         self.skip = nn.Identity()
         self.idle = nn.Dropout(0.0)
         self.drop = nn.Dropout(0.5)
@@ -60,6 +61,31 @@ def function_with_arguments(self, x):
 @case("gelu")
 def function(self, x):
     return functional.gelu(self.norm(x))
+
+
+@case("relu6")
+def clamping_function(self, x):
+    return functional.hardtanh(self.norm(x), 0, max_val=6)
+
+
+@case(None)
+def other_clamp(self, x):
+    return functional.hardtanh(self.norm(x), 0, 1)
+
+
+@case("hardswish")
+def hardswish_function(self, x):
+    return functional.hardswish(self.norm(x), inplace=True)
+
+
+@case("prelu")
+def prelu_function(self, x):
+    return functional.prelu(self.norm(x), self.prelu.weight)
+
+
+@case("add and relu")
+def method(self, x):
+    return (self.norm(x) + x).relu_() * self.conv(x).relu()
 
 
 @case(None)
@@ -355,7 +381,19 @@ def test_errors_point_at_the_users_line(tmp_path):
 
 
 def random_program(rng):
-    layers = ["norm", "norm", "other", "relu", "silu", "skip", "drop", "conv", "tail"]
+    layers = [
+        "norm",
+        "norm",
+        "other",
+        "relu",
+        "silu",
+        "skip",
+        "drop",
+        "conv",
+        "conv",
+        "tail",
+        "prelu",
+    ]
 
     def expression(depth):
         roll = rng.random()

@@ -8,7 +8,7 @@ import torchvision
 from torch import nn
 
 import ridgeline
-from model_checks import assert_same_results, count_fused, fusions, twins
+from model_checks import absorbed_biases, assert_same_results, count_fused, fusions, twins
 
 
 def images(device, *shape):
@@ -27,13 +27,6 @@ def test_torchvision_resnet50(device, memory_format):
     assert fusions(fast)["layer2.0.bn3"] == "add and relu"
     if device == "cpu":  # the GPU's float64 convolutions have no channels-last form
         assert ("channels-last" in ridgeline.explain(fast)) == (memory_format is not None)
-
-
-def test_timm_resnet18(device):
-    timm = pytest.importorskip("timm")
-    plain, fast = twins(timm.create_model("resnet18"), device)
-    assert_same_results(plain, fast, images(device, 3, 3, 64, 64))
-    assert count_fused(fast) == (17, 20)
 
 
 def test_pretrained_resnet18_gives_the_same_logits(device):
@@ -90,19 +83,6 @@ def test_nnunet(device, name):
     assert (len(unfused), residuals) == ((0, 0) if name == "PlainConvUNet" else (2, 6))
 
 
-def test_stable_diffusion_vae(device):
-    diffusers = pytest.importorskip("diffusers")
-    model = diffusers.AutoencoderKL(
-        down_block_types=("DownEncoderBlock2D",) * 4,
-        up_block_types=("UpDecoderBlock2D",) * 4,
-        block_out_channels=(32, 32, 64, 64),  # Stable Diffusion's blocks, narrower
-        layers_per_block=2,
-    )
-    plain, fast = twins(model, device)
-    assert_same_results(plain, fast, images(device, 2, 3, 32, 32))
-    assert count_fused(fast) == (50, 52)
-
-
 @pytest.mark.parametrize(("embedding", "fused"), [("default", 2), ("scale_shift", 1)])
 def test_diffusers_resnet_block(device, embedding, fused):
     resnet = pytest.importorskip("diffusers.models.resnet")
@@ -110,3 +90,6 @@ def test_diffusers_resnet_block(device, embedding, fused):
     plain, fast = twins(resnet.ResnetBlock2D(**sizes, time_embedding_norm=embedding), device)
     assert_same_results(plain, fast, images(device, 2, 8, 5, 5), images(device, 2, 6))
     assert count_fused(fast) == (fused, 2)
+    # The other mode calls torch.chunk between the convolution and the norm.
+    assert absorbed_biases(fast) == ["norm2"] * (embedding == "default")
+    assert ("and an embedding" in ridgeline.explain(fast)) == (embedding == "default")

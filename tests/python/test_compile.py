@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import ridgeline
 from norm_oracle import KINDS, laid_out
-from ridgeline._activation import ACTIVATIONS
+from ridgeline._activation import NAMES, RELU
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +18,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize("activation", ["relu", "prelu"])
 @pytest.mark.parametrize("layout", ["first", "last"])
 @pytest.mark.parametrize("mode", [*KINDS, "frozen"])
 def test_opcheck(device, mode, layout, activation):
@@ -26,19 +26,28 @@ def test_opcheck(device, mode, layout, activation):
     weight, bias, mean, var = (torch.rand(4, device=device) for _ in range(4))
     running = (None, None) if mode == "group" else (mean, var)
     kind = KINDS.index(mode) if mode in KINDS else 1
-    options = (kind, 2, mode != "frozen", 1e-5, ACTIVATIONS[activation], 0.1)
-    operands = (x, weight, bias, residual)
+    options = (kind, 2, mode != "frozen", 1e-5, NAMES.index(activation), 0.1)
+    small = [torch.rand(4, device=device) if activation == "prelu" else None for _ in range(2)]
+    operands = (x, weight, bias, residual, *small)
     ops = torch.ops.ridgeline
 
     y, statistics, *mask = ops.norm(*operands, *running, *options, True)
-    saved = (x, weight, bias, None if mask else residual, statistics, mask[0] if mask else None)
-    torch.library.opcheck(ops.norm_grad.default, (y, *saved, *options, 15))
+    saved = (
+        x,
+        weight,
+        bias,
+        None if mask else residual,
+        *small,
+        statistics,
+        mask[0] if mask else None,
+    )
+    torch.library.opcheck(ops.norm_grad.default, (y, *saved, *options, 15 if mask else 63))
     torch.library.opcheck(
         ops.norm_tracking.default,
         (*operands, *running, None, 0.1, *options, True),
         test_utils=("test_schema", "test_faketensor"),  # eager only: the compiler gets `norm`
     )
-    tracked = [operand.requires_grad_() for operand in operands]
+    tracked = [operand if operand is None else operand.requires_grad_() for operand in operands]
     torch.library.opcheck(ops.norm.default, (*tracked, *running, *options, True))
 
 
@@ -87,8 +96,22 @@ def test_accelerated_model_is_one_graph_with_its_fusions(device):
         x = torch.randn(4, 3, 32, 32, dtype=torch.float64, device=device, requires_grad=True)
         assert_same_step(compiled, plain, x)
     (graph,) = counter.graphs
-    activations = [args[10] for args in norm_calls(graph)]
-    assert (len(activations), activations.count(ACTIVATIONS["relu"])) == (20, 17)
+    activations = [args[12] for args in norm_calls(graph)]
+    assert (len(activations), activations.count(RELU)) == (20, 17)
+
+
+def test_absorbed_biases_and_foreign_layers_compile(device):
+    layers = pytest.importorskip("timm.layers")
+    plain = nn.Sequential(
+        *(nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4), nn.PReLU()),
+        *(nn.ConvTranspose2d(4, 4, 2), layers.BatchNormAct2d(4, act_layer=nn.Hardswish)),
+    ).to(device, torch.float64)
+    counter = CompileCounterWithBackend("aot_eager")
+    fast = ridgeline.accelerate(copy.deepcopy(plain))
+    x = torch.randn(2, 4, 5, 5, dtype=torch.float64, device=device, requires_grad=True)
+    assert_same_step(torch.compile(fast, backend=counter, fullgraph=True), plain, x)
+    calls = [(args[4] is not None, NAMES[args[12]]) for args in norm_calls(counter.graphs[0])]
+    assert calls == [(True, "prelu"), (True, "hardswish")]
 
 
 def test_compiled_model_notices_a_replaced_activation():

@@ -44,6 +44,32 @@ def test_first_and_second_derivatives(device, kind, activation, residual):
     assert torch.autograd.gradgradcheck(ours, given, check_fwd_over_rev=True, **options)
 
 
+@pytest.mark.parametrize("shapes", [[(4,), (1,)], [(2, 4), (4,)], [(4,), ()]], ids=str)
+@pytest.mark.parametrize("kind", [*KINDS, "frozen"])
+def test_derivatives_of_input_bias_and_slope(device, kind, shapes):
+    running = tuple(torch.rand(2, 4, dtype=torch.float64, device=device) + 0.5)
+    mode = ("batch", running, False) if kind == "frozen" else (kind, (None, None), True)
+
+    def ours(x, weight, bias, residual, input_bias, slope):
+        fused = {"residual": residual, "input_bias": input_bias, "negative_slope": slope}
+        return norm(x, mode[0], 2, weight, bias, *mode[1:], activation="leaky_relu", **fused)
+
+    small = [torch.randn(s, dtype=torch.float64, device=device).requires_grad_() for s in shapes]
+    given = (*leaves(device), *small)
+    options = {"fast_mode": True, "check_batched_grad": True}
+    assert torch.autograd.gradcheck(ours, given, check_forward_ad=True, **options)
+    assert torch.autograd.gradgradcheck(ours, given, check_fwd_over_rev=True, **options)
+
+
+def test_a_layer_owns_a_parameter_given_as_its_slope(device):
+    slope = torch.nn.Parameter(torch.full((4,), SLOPE))
+    layer = ridgeline.nn.GroupNorm(2, 4, activation="leaky_relu", negative_slope=slope).to(device)
+    x = torch.randn(2, 4, 3, device=device)
+    layer(x).sum().backward()
+    assert_matches(layer.negative_slope.grad, formula(x, "group", 2).clamp(max=0).sum((0, 2)))
+    assert list(layer.state_dict()) == ["weight", "bias", "negative_slope"]
+
+
 @every_activation
 @every_kind
 def test_third_derivative_with_dependent_arguments(device, kind, activation):

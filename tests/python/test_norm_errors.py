@@ -18,6 +18,9 @@ BAD = [
     ("bias", lambda b: b.half(), "bias must be float32 or match"),
     ("residual", lambda r: r[:1], r"residual must have the shape \(2, 4, 5\), got \(1, 4, 5\)"),
     ("residual", lambda r: r.half(), "residual must be float32, got float16"),
+    ("input_bias", lambda _: torch.ones(3, 4), "input_bias must"),
+    ("negative_slope", lambda _: torch.ones(4), "needs activation 'leaky_relu', got None"),
+    ("activation", lambda _: "prelu", "activation must be one of"),
     ("running_mean", lambda m: m[:2], r"running_mean must have the shape \(4,\)"),
     ("running_var", lambda v: None, "running_mean and running_var must be given together"),
     ("eps", lambda _: -1e-5, "eps must not be negative, got -1e-05"),
@@ -61,6 +64,20 @@ def test_bad_argument(device, op, name, spoil, message, requires_grad):
 def test_wrong_type(name, value):
     with pytest.raises(TypeError, match=name):
         functional.instance_norm(**arguments("cpu") | {name: value})
+
+
+@pytest.mark.parametrize(
+    ("slope", "message"),
+    [
+        (torch.ones(3), r"slope must have one value or the shape \(4,\), got \(3,\)"),
+        (torch.ones(2, 4), "slope must have one value"),
+        (torch.ones(4).double(), "slope must be float32 or match"),
+    ],
+)
+def test_bad_slope(device, slope, message):
+    fused = {"activation": "leaky_relu", "negative_slope": slope.to(device)}
+    with pytest.raises(ValueError, match=message):
+        functional.instance_norm(**arguments(device), **fused)
 
 
 @pytest.mark.parametrize("groups", [3, 0, -2, 8])

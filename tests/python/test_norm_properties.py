@@ -19,16 +19,20 @@ def cases(draw):
     assume(math.prod(shape) < 200_000 and math.prod(spatial) * per_statistic > 1)
     dtype = draw(st.sampled_from(DTYPES))
     form = st.sampled_from([None, "shared"] if kind == "batch" else ["shared", None, "style"])
+    activation = draw(st.sampled_from(list(ACTIVATIONS)))
+    slopes = st.sampled_from([None, (1,), shape[1:2]] if activation == "leaky_relu" else [None])
     return Case(
         kind,
         shape,
         dtype,
         groups,
-        activation=draw(st.sampled_from(list(ACTIVATIONS))),
+        activation=activation,
         residual=draw(st.booleans()),
         training=kind == "group" or draw(st.sampled_from([True, True, False])),
         parameters=(draw(form), draw(form)),
         parameter_dtype=draw(st.sampled_from([torch.float32, dtype])),
+        input_bias=draw(form),
+        slopes=draw(slopes),
     )
 
 

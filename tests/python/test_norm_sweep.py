@@ -31,6 +31,33 @@ def test_parameters(planned_device, kind, dtype):
         case.check(planned_device, in_layout(layout))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_input_bias_and_prelu(planned_device, kind, dtype):
+    # Batch norm adds a bias per sample beforehand, which rounds to the input's dtype.
+    style = "shared" if kind == "batch" and dtype.itemsize == 2 else "style"
+    modes = [True] if kind == "group" else [True, False]
+    shapes = ((8, 24, 6, 12), (3, 9, 7, 13))
+    for shape, layout, training in itertools.product(shapes, LAYOUTS, modes):
+        for options in (
+            {"activation": "silu", "input_bias": style, "parameter_dtype": dtype},
+            {"activation": "relu", "input_bias": "shared", "residual": True},
+            {"activation": "leaky_relu", "slopes": (1,), "input_bias": "shared"},
+            {"activation": "leaky_relu", "slopes": shape[1:2], "residual": True},
+        ):
+            case = Case(kind, shape, dtype, 3, training=training, **options)
+            case.check(planned_device, in_layout(layout))
+
+
+@pytest.mark.parametrize("wanted", ["input_bias", "negative_slope"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_a_small_gradient(planned_device, kind, wanted):
+    for layout, slopes in itertools.product(("first", "last"), (None, ())):
+        options = {"wanted": (wanted,), "input_bias": "shared", "slopes": slopes}
+        case = Case(kind, (2, 8, 48), groups=2, activation="leaky_relu", **options)
+        case.check(planned_device, in_layout(layout))
+
+
 def test_style_with_running_statistics(planned_device):
     case = Case("instance", (3, 8, 20), training=False, parameters=("style", "style"))
     case.check(planned_device)
@@ -64,6 +91,8 @@ def test_any_subset_of_gradients(planned_device, kind, layout):
 def test_shapes_that_need_many_blocks(planned_device, shape, groups):
     for kind, layout, dtype in itertools.product(KINDS, LAYOUTS, (torch.float16, torch.float32)):
         case = Case(kind, shape, dtype, groups, "leaky_relu", residual=dtype == torch.float16)
+        if kind == "group" and dtype == torch.float32:
+            case.input_bias, case.slopes = "style", shape[1:2]
         case.check(planned_device, in_layout(layout))
 
 

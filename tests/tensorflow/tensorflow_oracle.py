@@ -34,6 +34,11 @@ ACTIVATIONS = {
         z * normal_cdf(z),
         normal_cdf(z) + z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi),
     ),
+    "relu6": lambda z: (np.clip(z, 0, 6), (z > 0) & (z < 6)),
+    "hardswish": lambda z: (
+        z * np.clip(z + 3, 0, 6) / 6,
+        np.where(np.abs(z) < 3, z / 3 + 0.5, z > 0),
+    ),
 }
 CASES = [("batch", None), *((kind, name) for kind in KINDS[1:] for name in ACTIVATIONS)]
 

@@ -1,6 +1,6 @@
 """Rewrites chains such as `act(norm(conv(x)) + y)` into calls to `pending`.
 
-A *lazy* expression may evaluate to a pending norm. An *inert* one only looks things up, so it may
+A *lazy* expression may evaluate to a pending layer. An *inert* one only looks things up, so it may
 be evaluated early or twice.
 """
 
@@ -8,6 +8,8 @@ import ast
 import copy
 from collections.abc import Collection
 from typing import Any
+
+from ridgeline._accelerate.activations import METHODS
 
 RUNTIME = "_ridgeline_runtime"
 INERT_BUILTINS = frozenset({"enumerate", "getattr", "hasattr", "isinstance", "len", "range", "zip"})
@@ -61,6 +63,13 @@ def _joined(first: Callees, second: Callees) -> Callees:
     return None if first is None or second is None else first + second
 
 
+def _activation_method(node: ast.expr) -> ast.Attribute | None:
+    match node:
+        case ast.Call(func=ast.Attribute() as method, args=[], keywords=[]):
+            return method if method.attr in METHODS else None
+    return None
+
+
 class Expressions:
     """For one function. `variables` are its local names, and `builtins` the inert ones it sees."""
 
@@ -81,6 +90,8 @@ class Expressions:
             return []
         if isinstance(node, ast.BinOp):
             return _joined(self.callees(node.left), self.callees(node.right))
+        if isinstance(node, ast.Subscript) and self.is_inert(node.slice):
+            return self.callees(node.value)
         if isinstance(node, ast.Call) and self._is_link(node):
             return _joined(self.callees(node.args[0]), [node.func])
         return None
@@ -102,6 +113,9 @@ class Expressions:
             if first is not None or self._may_be_norm(node):
                 arguments = (first or self.eager(node.args[0]), *node.args[1:])
                 result = runtime_call("call", node.func, *arguments, keywords=node.keywords)
+        elif method := _activation_method(node):
+            if (first := self.lazy(method.value, takeable, taken, before)) is not None:
+                result = runtime_call("call_method", first, ast.Constant(method.attr))
         elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
             left = self.lazy(node.left, takeable, taken, before)
             right = self.lazy(node.right, takeable, taken, _joined(before, self.callees(node.left)))
@@ -140,9 +154,9 @@ class Expressions:
 
     def _is_chain(self, node: ast.expr) -> bool:
         """Whether `node` does something more with the result of a call."""
-        if isinstance(node, ast.Call):
+        if isinstance(node, ast.Call) and not _activation_method(node):
             return bool(node.args) and not self.is_inert(node.args[0])
-        return isinstance(node, ast.BinOp)
+        return isinstance(node, (ast.Call, ast.BinOp))
 
     def _may_be_norm(self, call: ast.Call) -> bool:
         root = call.func

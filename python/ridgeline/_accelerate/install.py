@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ridgeline._accelerate.known import OPEN_FORWARD
+from ridgeline._accelerate.known import OPEN_FORWARD, learn_foreign_layers
 from ridgeline._accelerate.source import recompile
 from ridgeline._weight_norm.batching import call_in_scope
 
@@ -121,5 +121,6 @@ def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
 def rebuild(create: Callable[..., nn.Module], arguments: Any, names: list[str]) -> nn.Module:
     """Pickles name this function, so it must keep its name and place."""
     module = create(*arguments)
+    learn_foreign_layers()
     install(module, names)
     return module

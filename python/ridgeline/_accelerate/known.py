@@ -5,30 +5,44 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 from torch.nn.modules import module as _globals
 
+from ridgeline._accelerate import activations, foreign
+from ridgeline._activation import Activation
 from ridgeline._norm.layer import FusedNorm
 
 EXCLUDED = "_ridgeline_excluded"
 WAS_HOOKED = "_ridgeline_was_hooked"
 OPEN_FORWARD = "_ridgeline_open_forward"
 
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
-_READERS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, nn.Identity, nn.Upsample),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-    *(nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
+_CONVOLUTIONS = frozenset(
+    {nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d}
 )
-TRANSPARENT = (nn.Identity, *_DROPOUTS)
+_READERS = _CONVOLUTIONS | {
+    *(nn.Linear, nn.Identity, nn.Upsample),
+    *(nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
+}
+# With the attribute that holds the probability.
+DROPOUTS: dict[type, str] = dict.fromkeys(
+    (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d), "p"
+)
 
 # Taken now, so that a later patch to any of them is noticed.
-_RELU, _LEAKY_RELU = functional.relu, functional.leaky_relu
-_SILU, _GELU = functional.silu, functional.gelu
-_FORWARDS: dict[type, Any] = {
-    kind: kind.forward
-    for kind in (nn.ReLU, nn.LeakyReLU, nn.SiLU, nn.GELU, *TRANSPARENT, *_READERS)
+_SEQUENTIAL = nn.Sequential.forward
+_FORWARDS: dict[Any, Any] = {
+    kind: kind.forward  # type: ignore[attr-defined]
+    for kind in (*activations.MODULES, *DROPOUTS, *_READERS)
 }
+
+
+def learn_foreign_layers() -> None:
+    """Of the libraries that have been imported so far."""
+    for kind, name in foreign.loaded(foreign.ACTIVATIONS):
+        activations.MODULES[kind] = activations.FOREIGN[name]
+        _FORWARDS[kind] = kind.forward
+    for kind, attribute in foreign.loaded(foreign.DROPOUTS):
+        DROPOUTS[kind] = attribute
+        _FORWARDS[kind] = kind.forward
 
 
 def is_hooked(module: nn.Module) -> bool:
@@ -73,9 +87,26 @@ def _is_stock(module: nn.Module) -> bool:
 def is_deferrable(callee: Any) -> bool:
     return (
         isinstance(callee, FusedNorm)
-        and type(callee).forward is FusedNorm.forward
+        and type(callee).forward is type(callee)._known_forward
         and callee.activation is None
         and _is_stock(callee)
+    )
+
+
+def is_biased_convolution(callee: Any) -> bool:
+    return (
+        type(callee) in _CONVOLUTIONS
+        and type(callee._parameters.get("bias")) in (nn.Parameter, torch.Tensor)
+        and _is_stock(callee)
+    )
+
+
+def is_sequence(callee: Any) -> bool:
+    """Whether calling it is just calling each of its layers in turn."""
+    return (
+        isinstance(callee, nn.Sequential)
+        and type(callee).forward is _SEQUENTIAL
+        and (_is_stock(callee) or open_forward(callee) is not None)
     )
 
 
@@ -92,62 +123,33 @@ def open_forward(callee: Any) -> Any:
 
 def is_transparent(callee: Any) -> bool:
     kind = type(callee)
-    inactive = kind is nn.Identity or (kind in _DROPOUTS and not (callee.training and callee.p > 0))
-    return inactive and _is_stock(callee)
+    if kind in DROPOUTS:
+        return not (callee.training and getattr(callee, DROPOUTS[kind]) > 0) and _is_stock(callee)
+    return kind is nn.Identity and _is_stock(callee)
 
 
-def activation_of(
-    callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[str, float] | None:
-    """The name and slope, if `callee(x, *args, **kwargs)` is an activation that can be fused."""
+def activation_of(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Activation | None:
+    """What `callee(x, *args, **kwargs)` is, if it is an activation that can be fused."""
     if not isinstance(callee, nn.Module):
-        return _function_activation(callee, args, kwargs)
-    if args or kwargs or not _is_stock(callee):
+        return activations.of_function(callee, *args, **kwargs)
+    describe = activations.MODULES.get(type(callee))
+    if describe is None or args or kwargs or not _is_stock(callee):
         return None
-    if type(callee) is nn.ReLU:
-        return _function_activation(functional.relu, (), {})
-    if type(callee) is nn.LeakyReLU:
-        return _function_activation(functional.leaky_relu, (callee.negative_slope,), {})
-    if type(callee) is nn.SiLU:
-        return _function_activation(functional.silu, (), {})
-    if type(callee) is nn.GELU and callee.approximate == "none":
-        return _function_activation(functional.gelu, (), {})
-    return None
+    return describe(callee)
 
 
-def _leaky(slope: Any) -> tuple[str, float] | None:
-    return ("leaky_relu", slope) if isinstance(slope, (float, int)) else None
-
-
-def _function_activation(
-    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[str, float] | None:
-    # Working in place changes nothing: no one else holds a pending result.
-    others = [name for name in kwargs if name != "inplace"]
-    if function is _LEAKY_RELU and len(args) <= 2 and others in ([], ["negative_slope"]):
-        return _leaky(args[0] if args else kwargs.get("negative_slope", 0.01))
-    if len(args) <= 1 and not others:
-        if function is _RELU:
-            return "relu", 0.0
-        if function is _SILU:
-            return "silu", 0.0
-    if not args and not kwargs:
-        if function is torch.relu or function is torch.relu_:
-            return "relu", 0.0
-        if function is _GELU:
-            return "gelu", 0.0
-    return None
-
-
-def may_overtake(callee: Any, norm: FusedNorm) -> bool:
-    """Whether `callee` may run before `norm`: it writes to no tensor that the norm touches."""
-    if not isinstance(callee, nn.Module) or callee is norm:
+def may_overtake(callee: Any, layer: nn.Module) -> bool:
+    """Whether `callee` may run before `layer`: it writes to no tensor that the layer touches."""
+    if not isinstance(callee, nn.Module) or callee is layer:
         return False
-    kind = type(callee)
-    if kind.forward is nn.Sequential.forward and isinstance(callee, nn.Sequential):
-        plain = _is_stock(callee) or open_forward(callee) is not None
-        return plain and all(may_overtake(child, norm) for child in callee)
+    if is_sequence(callee):
+        return all(may_overtake(child, layer) for child in callee.children())
     if is_deferrable(callee):
-        ours = [buffer for buffer in norm._buffers.values() if buffer is not None]
-        return not any(theirs is own for theirs in callee._buffers.values() for own in ours)
-    return kind in _READERS and _is_stock(callee)
+        ours = [buffer for buffer in layer._buffers.values() if buffer is not None]
+        shared = any(theirs is own for theirs in callee._buffers.values() for own in ours)
+        # What follows in the same module gets a tensor that no one else has, and may write to it.
+        tail = [getattr(callee, name) for name in callee._tail]  # type: ignore[union-attr]
+        return not shared and all(is_transparent(m) or activation_of(m, (), {}) for m in tail)
+    if type(callee) in _READERS:
+        return _is_stock(callee)
+    return activation_of(callee, (), {}) is not None and not getattr(callee, "inplace", False)

@@ -18,7 +18,7 @@ from ridgeline._weight_norm.layers import BUILT
 def accelerate(
     model: Model, *, memory_format: torch.memory_format | None = None, exclude: Iterable[str] = ()
 ) -> Model:
-    """Swaps the model's norms for Ridgeline's, in place, and fuses what follows where that is safe.
+    """Swaps the model's norms for Ridgeline's, in place, and fuses their neighbours where safe.
 
     Weight norms are taken over too, and computed together.
 
@@ -30,6 +30,7 @@ def accelerate(
     excluded = excluded_modules("accelerate", model, exclude)
     if memory_format is not None:
         _convert(model, memory_format)
+    known.learn_foreign_layers()
     for module in excluded:
         _restore(module)
         vars(module)[known.EXCLUDED] = True
@@ -40,9 +41,7 @@ def accelerate(
             swap(module)
         forms.take_over(module)
     for module in modules:
-        if not is_norm(module) and any(
-            _may_end_in_norm(child) for child in callable_children(module)
-        ):
+        if not is_norm(module) and _may_fuse(module):
             install(module)
     enrol(model)
     return model
@@ -65,12 +64,22 @@ def callable_children(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def _may_end_in_norm(module: nn.Module) -> bool:
+def _may_fuse(module: nn.Module) -> bool:
     """A guess. A wrong one costs a fusion or a needless rewrite, never a result."""
+    children = list(callable_children(module))
+    if any(_has_norm_at(-1, child) for child in children):
+        return True
+    return any(map(known.is_biased_convolution, children)) and any(
+        isinstance(child, nn.Sequential) and _has_norm_at(0, child) for child in children
+    )
+
+
+def _has_norm_at(end: int, module: nn.Module) -> bool:
     if isinstance(module, FusedNorm):
         return True
-    children = [c for c in callable_children(module) if not isinstance(c, known.TRANSPARENT)]
-    return bool(children) and _may_end_in_norm(children[-1])
+    transparent = (nn.Identity, *known.DROPOUTS)
+    children = [child for child in callable_children(module) if not isinstance(child, transparent)]
+    return bool(children) and _has_norm_at(end, children[end])
 
 
 def _restore(module: nn.Module) -> None:

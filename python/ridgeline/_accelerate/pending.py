@@ -6,73 +6,77 @@ one holder, and goes to exactly one of these functions at a time.
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ridgeline._accelerate import known
-from ridgeline._norm.layer import FusedNorm
-from ridgeline._torch import needs_grad
-
-
-class Pending:
-    """A norm that has been called, but has not run yet."""
-
-    def __init__(self, norm: FusedNorm, input: Tensor, residual: Tensor | None) -> None:
-        self.norm = norm
-        self.input = input
-        self.residual = residual
-
-    def run(self, obstacle: str) -> Tensor:
-        return self.norm._fused(self.input, self.residual, None, 0.0, obstacle)
-
-    def can_activate(self, name: str) -> bool:
-        # A smooth activation's backward reads the residual, which the model may yet overwrite.
-        if self.residual is None or name in ("relu", "leaky_relu"):
-            return True
-        return not needs_grad((self.input, self.residual, self.norm.weight, self.norm.bias))
-
-    def can_add(self, other: Any) -> bool:
-        input = self.input
-        return (
-            self.residual is None
-            and type(other) in (Tensor, nn.Parameter, type(input))
-            and other.shape == input.shape
-            and other.dtype == input.dtype
-            and other.device == input.device
-            and other.layout == input.layout
-        )
+from ridgeline._accelerate import activations, known
+from ridgeline._accelerate.deferred import Pending, PendingConvolution, PendingNorm
 
 
 def settle(value: Any, obstacle: str) -> Any:
-    return value.run(obstacle) if type(value) is Pending else value
+    return value.run(obstacle) if isinstance(value, Pending) else value
 
 
 def hold(value: Any, obstacle: str, *callees: Any) -> Any:
     """Keeps `value` pending only if all of `callees` may run before it."""
-    if type(value) is Pending:
+    if isinstance(value, Pending):
         for callee in callees:
-            if not known.may_overtake(callee, value.norm):
+            if not known.may_overtake(callee, value.layer):
                 return value.run(obstacle)
     return value
 
 
 def call(callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if type(value) is Pending:
+    if type(value) is PendingNorm:
         activation = known.activation_of(callee, args, kwargs)
-        if activation is None:
-            if not args and not kwargs and known.is_transparent(callee):
-                return value
-            value = value.run(_obstacle(callee))
-        elif value.can_activate(activation[0]):
-            return value.norm._fused(value.input, value.residual, *activation, None)
-        else:
-            value = value.run("this activation's backward would need the residual unchanged")
-    if not args and not kwargs and isinstance(value, Tensor):
-        if known.is_deferrable(callee):
-            return Pending(callee, value, None)
-        forward = known.open_forward(callee)
-        if forward is not None:
-            return forward(callee, value)
-    return callee(value, *args, **kwargs)
+        if activation is not None:
+            obstacle = value.obstacle_to(activation)
+            if obstacle is None:
+                return value.activated(activation)
+            return callee(value.run(obstacle), *args, **kwargs)
+    if args or kwargs:
+        value = value.run(_obstacle(callee)) if isinstance(value, Pending) else value
+        return callee(value, *args, **kwargs)
+
+    if isinstance(value, Pending):
+        if type(value) is PendingConvolution and known.is_deferrable(callee):
+            return through_tail(value.into(callee))
+        if known.is_transparent(callee):
+            return value
+        if known.is_sequence(callee):
+            return _through(callee, value)
+        value = value.run(_obstacle(callee))
+    elif not isinstance(value, Tensor):
+        return callee(value)
+
+    if known.is_deferrable(callee):
+        return through_tail(PendingNorm(callee, value, None, None))
+    if known.is_biased_convolution(callee) and value.dim() == len(callee.kernel_size) + 2:
+        return PendingConvolution(callee, value, None)
+    if known.is_sequence(callee):
+        return _through(callee, value)
+    forward = known.open_forward(callee)
+    return callee(value) if forward is None else forward(callee, value)
+
+
+def call_method(value: Any, name: str) -> Any:
+    """In place of `value.relu()`."""
+    if type(value) is PendingNorm:
+        return value.activated(activations.METHODS[name])
+    return getattr(settle(value, ""), name)()
+
+
+def _through(layers: Any, value: Any) -> Any:
+    for layer in layers:
+        value = call(layer, value)
+    return value
+
+
+def through_tail(norm: PendingNorm) -> Any:
+    value = norm
+    for name in norm.layer._tail:
+        value = call(getattr(norm.layer, name), value)
+    return value
 
 
 def _obstacle(callee: Any) -> str:
@@ -88,20 +92,23 @@ _BOTH = "it is the residual of another norm, or is added in place to another ten
 
 
 def add(left: Any, right: Any) -> Any:
-    if type(left) is Pending:
+    total = None
+    if type(right) is PendingNorm and type(left) is PendingConvolution:
+        left = left.run(_UNLIKE)
+    if isinstance(left, Pending):
         right = settle(right, _BOTH)
-        if left.can_add(right):
-            return Pending(left.norm, left.input, right)
-    elif type(right) is Pending and right.can_add(left) and left.stride() == right.input.stride():
+        total = left.plus(right)
+    elif type(right) is PendingNorm and isinstance(left, Tensor) and left.layout == torch.strided:
         # The strides must agree, since a sum takes those of its first term.
-        return Pending(right.norm, right.input, left)
-    return settle(left, _UNLIKE) + settle(right, _UNLIKE)
+        total = right.plus(left) if left.stride() == right.input.stride() else None
+    return settle(left, _UNLIKE) + settle(right, _UNLIKE) if total is None else total
 
 
 def add_in_place(left: Any, right: Any) -> Any:
     right = settle(right, _BOTH)
-    if type(left) is Pending and left.can_add(right):
-        return Pending(left.norm, left.input, right)
+    total = left.plus(right) if isinstance(left, Pending) else None
+    if total is not None:
+        return total
     left = settle(left, _UNLIKE)
     left += right
     return left

@@ -5,6 +5,7 @@ from torch import nn
 from ridgeline._accelerate import install, known, swap
 from ridgeline._accelerate.model import callable_children
 from ridgeline._accelerate.weights import batched_sources
+from ridgeline._activation import NAMES, NONE
 from ridgeline._norm.layer import FusedNorm, Sighting
 from ridgeline._torch import check_model
 from ridgeline._weight_norm import forms
@@ -88,10 +89,13 @@ def _status(norm: nn.Module, callers: list[nn.Module]) -> str:
 
 
 def _describe(sighting: Sighting, standing_obstacle: str | None) -> str:
-    parts = ["add"] * sighting.residual + ([sighting.activation] if sighting.activation else [])
+    parts = [part for part in ("add" * sighting.residual, NAMES[sighting.activation]) if part]
     text = f"fused with {' and '.join(parts)}" if parts else "alone"
     text += f" ({sighting.layout})"
-    if sighting.activation is not None:
+    text += ("", ", takes a convolution's bias", ", takes a convolution's bias and an embedding")[
+        sighting.input_bias
+    ]
+    if sighting.activation != NONE:
         return text
     unknown = "the code that called it is not followed, or a hook was in place"
     return f"{text}: {sighting.obstacle or standing_obstacle or unknown}"

@@ -6,9 +6,11 @@ Only the class changes, so parameters, hooks and all references to the layer sta
 import functools
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 import ridgeline.nn
+from ridgeline._accelerate import foreign, known, pending
+from ridgeline._accelerate.deferred import PendingNorm
 from ridgeline._norm.layer import FusedNorm
 
 _REPLACEMENTS: dict[type, type] = {
@@ -18,8 +20,8 @@ _REPLACEMENTS: dict[type, type] = {
 }
 _ORIGINAL = "_ridgeline_swapped_from"
 # A subclass that defines one of these computes something else, or would collide with ours.
-_OWN_METHODS = ("forward", "_apply_instance_norm", "_handle_no_batch_input")
-_OUR_NAMES = ("activation", "negative_slope", "_normalise", "_fused", "_sightings")
+_OWN_METHODS = ("_apply_instance_norm", "_handle_no_batch_input")
+_OUR_NAMES = ("activation", "negative_slope", "_normalise", "_fused", "_sightings", "_tail")
 
 
 def is_norm(module: nn.Module) -> bool:
@@ -34,6 +36,24 @@ def _base_of(kind: type) -> type | None:
     return next((base for base in kind.__mro__ if base in _REPLACEMENTS), None)
 
 
+def _has_stock_forward(kind: Any) -> bool:
+    base: Any = _base_of(kind)
+    return kind.forward is base.forward and kind.forward.__module__.startswith("torch.nn.")
+
+
+def _tail_of(kind: Any) -> tuple[str, ...] | None:
+    """If it has the `forward` of another library's norm, the children that this calls next."""
+    norms = foreign.loaded(foreign.NORMS)
+    return next((tail for owner, tail in norms if kind.forward is owner.forward), None)
+
+
+def _forward_with_tail(self: FusedNorm, x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor):
+        return FusedNorm.forward(self, x)
+    result = pending.through_tail(PendingNorm(self, x, None, None))
+    return pending.settle(result, "its own activation is absent, or cannot be fused")
+
+
 def obstacle(norm: nn.Module) -> str | None:
     """Why this norm, which is not Ridgeline's, cannot be swapped."""
     kind, base = type(norm), _base_of(type(norm))
@@ -43,7 +63,7 @@ def obstacle(norm: nn.Module) -> str | None:
         return f"Ridgeline has no {kind.__name__}"
     if nn.utils.parametrize.is_parametrized(norm):
         return "it is parametrized"
-    if not kind.forward.__module__.startswith("torch.nn."):
+    if "forward" in vars(norm) or not (_has_stock_forward(kind) or _tail_of(kind) is not None):
         return "it has its own forward"
     for name in _OWN_METHODS:
         if getattr(kind, name, None) is not getattr(base, name, None) or name in vars(norm):
@@ -52,6 +72,8 @@ def obstacle(norm: nn.Module) -> str | None:
 
 
 def _new_swapped(kind: type) -> object:
+    """Pickles name this function, so it must keep its name and place."""
+    known.learn_foreign_layers()
     return object.__new__(_replacement(kind))
 
 
@@ -66,7 +88,11 @@ def _replacement(kind: type) -> type:
 
     base = _base_of(kind)
     assert base is not None
-    return type(kind.__name__, (kind, _REPLACEMENTS[base]), {"__reduce_ex__": reduce})
+    members: dict[str, Any] = {"__reduce_ex__": reduce}
+    if (tail := _tail_of(kind)) is not None:
+        members |= dict.fromkeys(("forward", "_known_forward"), _forward_with_tail)
+        members["_tail"] = tail
+    return type(kind.__name__, (kind, _REPLACEMENTS[base]), members)
 
 
 def swap(norm: nn.Module) -> None:

@@ -19,13 +19,17 @@ from ridgeline._bench import (
     sparse,
     weight_norms,
     xla,
+    zoo,
 )
 from ridgeline._bench.result import Workload
 
 _WORKER_BYTES = 6 << 30
 _NEEDS = {
-    "torchvision": r"resnet\d\d",
-    "transformers": "hifigan",
+    "torchvision": r"^(?!zoo).*resnet\d\d|torchvision",
+    "transformers": "hifigan|transformers",
+    "timm": "model-efficientnet|timm",
+    "monai": "model-dynunet|monai",
+    "diffusers": "model-vae|diffusers",
     "jax": "^jax-",
     "line_profiler": "profiler-lines",
 }
@@ -35,7 +39,7 @@ def workloads(device: torch.device) -> list[Workload]:
     found: list[Workload] = [*norms.workloads(device), *host.WORKLOADS]
     found += [*weight_norms.workloads(device), *scaling.workloads(device)]
     found += [*sparse.workloads(device), *decoding.WORKLOADS, *profiler.WORKLOADS]
-    found += [*xla.workloads(device), *models.WORKLOADS]
+    found += [*xla.workloads(device), *zoo.ARCHITECTURES, *models.WORKLOADS]
     for package, pattern in _NEEDS.items():
         if importlib.util.find_spec(package) is None:
             for workload in [w for w in found if re.search(pattern, w.name)]:

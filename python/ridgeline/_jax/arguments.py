@@ -57,7 +57,14 @@ def _number(op: str, name: str, value: Any) -> float:
 
 
 def norm_operands(
-    op: str, x: ArrayLike, channel_axis: int, residual: ArrayLike | None, **parameters: Any
+    op: str,
+    x: ArrayLike,
+    channel_axis: int,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    residual: ArrayLike | None,
+    input_bias: ArrayLike | None,
+    slope: ArrayLike,
 ) -> Arrays:
     """Reshaped as the kernels take them, which moves no data."""
     x = floating(op, "x", x)
@@ -71,15 +78,27 @@ def norm_operands(
     parts = (x.shape[:first], x.shape[first:axis], (channels,), x.shape[axis + 1 :])
     shape = tuple(map(math.prod, parts))
 
+    dtypes = [x.dtype, jnp.float32]
+    if op == "batch_norm" and axis > 0 and input_bias is not None:
+        input_bias = companion(
+            op, "input_bias", input_bias, [(channels,), (len(x), channels)], dtypes
+        )
+        if input_bias.ndim == 2:  # batch norm's kernels do not tell samples apart
+            spatial = [other for other in range(1, x.ndim) if other != axis]
+            x, input_bias = x + jnp.expand_dims(input_bias, spatial).astype(x.dtype), None
+
     operands = {"input": x.reshape(shape)}
     if residual is not None:
         residual = companion(op, "residual", residual, [x.shape], [x.dtype])
         operands["residual"] = residual.reshape(shape)
     shapes = [(channels,), (*x.shape[:first], channels)]
-    for name, value in parameters.items():
+    for name, value in {"scale": scale, "bias": bias, "input_bias": input_bias}.items():
         if value is not None:
-            array = companion(op, name, value, shapes, [x.dtype, jnp.float32])
+            array = companion(op, name, value, shapes, dtypes)
             operands["weight" if name == "scale" else name] = array
+    if not isinstance(slope, numbers.Real):
+        array = companion(op, "negative_slope", slope, [(), (1,), (channels,)], dtypes)
+        operands["slope"] = jnp.broadcast_to(array, (channels,))
     return operands
 
 
@@ -94,7 +113,13 @@ def norm_options(
         )
     if _number(op, "eps", eps) < 0:
         raise ValueError(f"{op}: eps must not be negative, got {eps}")
-    names = [None if name == "none" else name for name in ACTIVATIONS]
+    names = [None if name == "none" else name for name in ACTIVATIONS if name != "prelu"]
     if activation not in names:
         raise ValueError(f"{op}: activation must be one of {names}, got {activation!r}")
-    return Norm(groups, float(eps), activation or "none", _number(op, "negative_slope", slope))
+    if "slope" not in operands:
+        return Norm(groups, float(eps), activation or "none", _number(op, "negative_slope", slope))
+    if activation != "leaky_relu":
+        raise ValueError(
+            f"{op}: an array as negative_slope needs activation 'leaky_relu', got {activation!r}"
+        )
+    return Norm(groups, float(eps), "prelu", 0.0)

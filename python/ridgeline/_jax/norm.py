@@ -18,6 +18,9 @@ ACTIVATIONS: dict[str, Callable[[jax.Array, Any], jax.Array]] = {
     "leaky_relu": lambda z, slope: jnp.where(z <= 0, z * slope, z),
     "silu": lambda z, slope: jax.nn.silu(z),
     "gelu": lambda z, slope: jax.nn.gelu(z, approximate=False),
+    "relu6": lambda z, slope: jax.nn.relu6(z),
+    "hardswish": lambda z, slope: jax.nn.hard_swish(z),
+    "prelu": lambda z, slope: jnp.where(z <= 0, z * slope, z),
 }
 
 
@@ -43,7 +46,11 @@ class Norm:
 
         adds = "residual" in operands
         mask = native.mask_bytes(operands["input"], self.activation) if adds else None
-        return _mapped_as_samples(run)(operands) if mask is None else run(operands)
+        return (
+            _mapped_as_samples(run)(operands)
+            if mask is None and "slope" not in operands
+            else run(operands)
+        )
 
     def backward(self, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
         def run(arrays: Arrays) -> Arrays:
@@ -54,7 +61,11 @@ class Norm:
 
         if "mask" in arrays or self.activation == "none":  # then the residual need not be kept
             arrays = {name: array for name, array in arrays.items() if name != "residual"}
-        return run(arrays) if "mask" in arrays else _mapped_as_samples(run)(arrays)
+        return (
+            run(arrays)
+            if "mask" in arrays or "slope" in arrays
+            else _mapped_as_samples(run)(arrays)
+        )
 
     def plain(self, operands: Arrays) -> jax.Array:
         x = operands["input"]
@@ -62,18 +73,21 @@ class Norm:
         by_channel = {
             name: array[..., None, :, None] for name, array in wide.items() if array.ndim < 4
         }
-        grouped = wide["input"].reshape(*x.shape[:2], self.groups, -1)
+        grouped = (wide["input"] + by_channel.get("input_bias", 0)).reshape(
+            *x.shape[:2], self.groups, -1
+        )
         centred = grouped - grouped.mean((1, 3), keepdims=True)
         z = centred * jax.lax.rsqrt(jnp.square(centred).mean((1, 3), keepdims=True) + self.eps)
         z = z.reshape(x.shape) * by_channel.get("weight", 1) + by_channel.get("bias", 0)
         z += wide.get("residual", 0)
-        return ACTIVATIONS[self.activation](z, self.negative_slope).astype(x.dtype)
+        slope = by_channel.get("slope", self.negative_slope)
+        return ACTIVATIONS[self.activation](z, slope).astype(x.dtype)
 
 
 def _mapped_as_samples(run: Callable[[Arrays], Arrays]) -> Callable[[Arrays], Arrays]:
     """Under `vmap`, the mapped axis joins the samples, and parameters become a style per sample.
 
-    A mask has no axis of samples, so calls with one do without this.
+    A mask or a slope has no axis of samples, so calls with one do without this.
     """
     wrapped = jax.custom_batching.custom_vmap(run)
 
@@ -109,6 +123,8 @@ def normalise_batch(norm: Norm, operands: Arrays) -> tuple[jax.Array, jax.Array,
     x = operands["input"]
     # With no channels there is still one group.
     mean, variance = (results[name][0, : x.shape[2]] for name in ("mean", "variance"))
+    if "input_bias" in operands:  # only the derivative reads this, so XLA drops it otherwise
+        x = x.astype(mean.dtype) + operands["input_bias"][:, None]
     return results["output"], *_moments_of(x, mean, variance)
 
 

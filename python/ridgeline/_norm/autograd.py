@@ -7,32 +7,25 @@ from torch import Tensor
 
 from ridgeline._activation import NONE, RELU
 from ridgeline._norm import plain
-from ridgeline._norm.options import Options, Running
+from ridgeline._norm.options import Operands, Options
 from ridgeline._torch import library, needs_plain_backward, ops, raise_clearly
 
 norm_tracking = ops.norm_tracking.default
 norm_grad = ops.norm_grad.default
 
-INPUT, WEIGHT, BIAS, RESIDUAL = 1, 2, 4, 8
+INPUT, WEIGHT, BIAS, RESIDUAL, INPUT_BIAS, SLOPE = 1, 2, 4, 8, 16, 32
 
 
-def _save(
-    ctx: Any,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    results: list[Tensor],
-    options: Options,
-) -> None:
+def _save(ctx: Any, operands: Operands, results: list[Tensor], options: Options) -> None:
     # The output is never saved, so callers may change it in place.
+    input, weight, bias, residual, input_bias, slope = operands
     ctx.options = options
+    mask = None
     if len(results) == 3:
-        ctx.strides = input.stride()
-        ctx.save_for_backward(input, weight, bias, None, results[1], results[2])
-    else:
-        residual = None if options.activation == NONE else residual
-        ctx.save_for_backward(input, weight, bias, residual, results[1], None)
+        ctx.strides, mask = input.stride(), results[2]
+    if mask is not None or options.activation == NONE:
+        residual = None
+    ctx.save_for_backward(input, weight, bias, residual, input_bias, slope, results[1], mask)
 
 
 def _restrided(input: Tensor, strides: tuple[int, ...]) -> Tensor:
@@ -46,49 +39,42 @@ def _open_gates(input: Tensor, statistics: Tensor, mask: Tensor, options: Option
     """The mask as ones and zeros."""
     with torch.no_grad(), torch._C._DisableFuncTorch():
         as_relu = options._replace(activation=RELU)
-        operands = (torch.ones_like(input), input, None, None, None, statistics, mask)
+        operands = (torch.ones_like(input), input, *[None] * 5, statistics, mask)
         gates: Tensor = norm_grad(*operands, *as_relu, RESIDUAL)[0]
         return gates
 
 
 def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    input, weight, bias, residual, statistics, mask = ctx.saved_tensors
+    """The slope's gradient is by channel. Autograd sums it to the slope's shape, and casts it."""
+    input, *others, statistics, mask = ctx.saved_tensors
     options = ctx.options
-    needs = ctx.needs_input_grad
+    needs = ctx.needs_input_grad[:6]
     if mask is not None and input.stride() != ctx.strides:
         input = _restrided(input, ctx.strides)
 
     if needs_plain_backward(grad):
         gates = None if mask is None else _open_gates(input, statistics, mask, options)
-        found = plain.gradients(grad, (input, weight, bias, residual), statistics, gates, options)
-        return [found[i] if needs[i] else None for i in range(4)]
+        found = plain.gradients(grad, (input, *others), statistics, gates, options)
+        return [each if need else None for each, need in zip(found, needs, strict=True)]
 
-    gated = needs[3] and options.activation != NONE
-    wanted = needs[0] * INPUT + needs[1] * WEIGHT + needs[2] * BIAS + gated * RESIDUAL
+    passes_through = needs[3] and options.activation == NONE
+    wanted = needs[0] * INPUT + needs[1] * WEIGHT + needs[2] * BIAS
+    wanted += (needs[3] - passes_through) * RESIDUAL + needs[4] * INPUT_BIAS + needs[5] * SLOPE
     try:
-        found = norm_grad(grad, input, weight, bias, residual, statistics, mask, *options, wanted)
+        found = norm_grad(grad, input, *others, statistics, mask, *options, wanted)
     except RuntimeError as error:
         raise_clearly(error)
-    if needs[3] and not gated:
-        found.append(grad)
-    return [found.pop(0) if needs[i] else None for i in range(4)]
+    if passes_through:
+        found.insert(sum(needs[:3]), grad)
+    return [found.pop(0) if need else None for need in needs]
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        running: Running,
-        options: Options,
-    ) -> Tensor:
-        results: list[Tensor] = norm_tracking(
-            input, weight, bias, residual, *running, *options, True
-        )
-        _save(ctx, input, weight, bias, residual, results, options)
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        operands, running, options = arguments[:6], arguments[6], arguments[7]
+        results: list[Tensor] = norm_tracking(*operands, *running, *options, True)
+        _save(ctx, operands, results, options)
         return results[0]
 
     @staticmethod
@@ -105,17 +91,17 @@ for _name in ("norm_tracking", "norm_grad", "check_norm"):
 
 
 def _setup_compiled(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    input, weight, bias, residual, _, _, *options, save = inputs
+    *options, save = inputs[8:]
     if not save:
         raise ValueError("norm: save must be true when a gradient is needed")
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    _save(ctx, input, weight, bias, residual, output, Options(*options))
+    _save(ctx, inputs[:6], output, Options(*options))
 
 
 def _backward_compiled(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    found = [None] * 4 if grads[0] is None else _backward(ctx, grads[0])
-    return (*found, *[None] * (len(ctx.needs_input_grad) - 4))
+    found = [None] * 6 if grads[0] is None else _backward(ctx, grads[0])
+    return (*found, *[None] * (len(ctx.needs_input_grad) - 6))
 
 
 torch.library.register_autograd(

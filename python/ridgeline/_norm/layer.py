@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ridgeline._activation import ACTIVATIONS, activation_code
+from ridgeline._activation import NO_ACTIVATION, Activation, activation_named
 from ridgeline._norm.options import (
     BATCH,
     GROUP,
@@ -22,8 +22,10 @@ from ridgeline._norm.route import normalise
 class Sighting(NamedTuple):
     """One way in which a layer has been called."""
 
-    activation: str | None
+    activation: int
     residual: bool
+    input_bias: int
+    """The number of its axes, or zero."""
     layout: str
     obstacle: str | None
 
@@ -44,43 +46,52 @@ def _layout(input: Tensor) -> str:
 class FusedNorm(nn.Module):
     # Class-level defaults, because `accelerate` changes a layer's class without running __init__.
     activation: str | None = None
-    negative_slope: float = 0.01
     _ridgeline_swapped_from: type | None = None
     _sightings: set[tuple[Any, ...]] | None = None
+    _tail: tuple[str, ...] = ()
+    """The children that `forward` goes on to call, in another library's subclass."""
 
-    def _set_activation(self, activation: str | None, negative_slope: float) -> None:
-        activation_code(activation, negative_slope)
+    def _set_activation(self, activation: str | None, negative_slope: float | Tensor) -> None:
+        activation_named(activation, negative_slope)
         self.activation = activation
         self.negative_slope = negative_slope
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        activation_code(self.activation, self.negative_slope)
+        activation = NO_ACTIVATION
+        if self.activation is not None:
+            activation = activation_named(self.activation, getattr(self, "negative_slope", 0.01))
         if isinstance(input, torch.fx.Proxy):  # stay one node, as PyTorch's layers do
             tracer: Any = input.tracer
             arguments = (input,) if residual is None else (input, residual)
             return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
         if not isinstance(input, Tensor):
             raise TypeError(f"input must be a Tensor, got {type(input).__name__}")
-        return self._fused(input, residual, self.activation, self.negative_slope, None)
+        return self._fused(input, None, residual, activation, None)
+
+    _known_forward: Any = forward
 
     def _fused(
         self,
         input: Tensor,
+        input_bias: Tensor | None,
         residual: Tensor | None,
-        activation: str | None,
-        negative_slope: float,
+        activation: Activation,
         obstacle: str | None,
     ) -> Tensor:
         layout = _layout(input)
         if self._ridgeline_swapped_from is not None and layout in ("CHWN", "strided"):
             input = input.contiguous()  # the model may rely on PyTorch's contiguous result
-        output = self._normalise(input, residual, ACTIVATIONS[activation], negative_slope)
+        output = self._normalise(input, input_bias, residual, activation)
         if not torch.compiler.is_compiling() and self._sightings is not None:
-            self._sightings.add((activation, residual is not None, layout, obstacle))
+            axes = 0 if input_bias is None else input_bias.dim()
+            self._sightings.add((activation.code, residual is not None, axes, layout, obstacle))
         return output
 
+    def _has_batch_axis(self, input: Tensor) -> bool:
+        return True
+
     def _normalise(
-        self, input: Tensor, residual: Tensor | None, activation: int, negative_slope: float
+        self, input: Tensor, input_bias: Tensor | None, residual: Tensor | None, then: Activation
     ) -> Tensor:
         raise NotImplementedError
 
@@ -94,7 +105,9 @@ class FusedNorm(nn.Module):
         if self.activation is not None:
             text += f", activation={self.activation!r}"
         if self.activation == "leaky_relu":
-            text += f", negative_slope={self.negative_slope}"
+            slope = getattr(self, "negative_slope", 0.01)
+            shown = f"Tensor{list(slope.shape)}" if isinstance(slope, Tensor) else slope
+            text += f", negative_slope={shown}"
         return text
 
 
@@ -110,18 +123,21 @@ class FusedInstanceNorm(FusedNorm, nn.modules.instancenorm._InstanceNorm):
         dtype: torch.dtype | None = None,
         *,
         activation: str | None = None,
-        negative_slope: float = 0.01,
+        negative_slope: float | Tensor = 0.01,
         **newer: Any,
     ) -> None:
         arguments: Any = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
         super().__init__(*arguments, **newer)
         self._set_activation(activation, negative_slope)
 
+    def _has_batch_axis(self, input: Tensor) -> bool:
+        return input.dim() != self._get_no_batch_dim()
+
     def _normalise(
-        self, input: Tensor, residual: Tensor | None, activation: int, negative_slope: float
+        self, input: Tensor, input_bias: Tensor | None, residual: Tensor | None, then: Activation
     ) -> Tensor:
         self._check_input_dim(input)
-        unbatched = input.dim() == self._get_no_batch_dim()
+        unbatched = not self._has_batch_axis(input)
         if unbatched:
             input = input.unsqueeze(0)
             residual = None if residual is None else residual.unsqueeze(0)
@@ -135,8 +151,10 @@ class FusedInstanceNorm(FusedNorm, nn.modules.instancenorm._InstanceNorm):
 
         use_input_stats = self.training or not self.track_running_stats
         running = Running(self.running_mean, self.running_var, None, self.momentum or 0.0)
-        options = Options(INSTANCE, 1, use_input_stats, self.eps, activation, negative_slope)
-        output = normalise(input, self.weight, self.bias, residual, running, options)
+        options = Options(INSTANCE, 1, use_input_stats, self.eps, then.code, then.negative_slope)
+        output = normalise(
+            input, self.weight, self.bias, residual, input_bias, then.slope, running, options
+        )
         return output.squeeze(0) if unbatched else output
 
 
@@ -152,7 +170,7 @@ class FusedBatchNorm(FusedNorm, nn.modules.batchnorm._BatchNorm):
         dtype: torch.dtype | None = None,
         *,
         activation: str | None = None,
-        negative_slope: float = 0.01,
+        negative_slope: float | Tensor = 0.01,
         **newer: Any,
     ) -> None:
         arguments = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
@@ -160,7 +178,7 @@ class FusedBatchNorm(FusedNorm, nn.modules.batchnorm._BatchNorm):
         self._set_activation(activation, negative_slope)
 
     def _normalise(
-        self, input: Tensor, residual: Tensor | None, activation: int, negative_slope: float
+        self, input: Tensor, input_bias: Tensor | None, residual: Tensor | None, then: Activation
     ) -> Tensor:
         self._check_input_dim(input)
         if not self.training:
@@ -172,8 +190,10 @@ class FusedBatchNorm(FusedNorm, nn.modules.batchnorm._BatchNorm):
         else:
             running = NOT_RUNNING
         use_input_stats = self.training or (running.mean is None and running.var is None)
-        options = Options(BATCH, 1, use_input_stats, self.eps, activation, negative_slope)
-        return normalise(input, self.weight, self.bias, residual, running, options)
+        options = Options(BATCH, 1, use_input_stats, self.eps, then.code, then.negative_slope)
+        return normalise(
+            input, self.weight, self.bias, residual, input_bias, then.slope, running, options
+        )
 
 
 class FusedGroupNorm(FusedNorm, nn.GroupNorm):
@@ -187,14 +207,16 @@ class FusedGroupNorm(FusedNorm, nn.GroupNorm):
         dtype: torch.dtype | None = None,
         *,
         activation: str | None = None,
-        negative_slope: float = 0.01,
+        negative_slope: float | Tensor = 0.01,
         **newer: Any,
     ) -> None:
         super().__init__(num_groups, num_channels, eps, affine, device, dtype, **newer)
         self._set_activation(activation, negative_slope)
 
     def _normalise(
-        self, input: Tensor, residual: Tensor | None, activation: int, negative_slope: float
+        self, input: Tensor, input_bias: Tensor | None, residual: Tensor | None, then: Activation
     ) -> Tensor:
-        options = Options(GROUP, self.num_groups, True, self.eps, activation, negative_slope)
-        return normalise(input, self.weight, self.bias, residual, NOT_RUNNING, options)
+        options = Options(GROUP, self.num_groups, True, self.eps, then.code, then.negative_slope)
+        return normalise(
+            input, self.weight, self.bias, residual, input_bias, then.slope, NOT_RUNNING, options
+        )

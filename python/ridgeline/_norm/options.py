@@ -1,4 +1,4 @@
-"""The scalar arguments of the ops. The numbers are those of the C++ enums."""
+"""The arguments of the ops. The numbers are those of the C++ enums."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,10 @@ INSTANCE, BATCH, GROUP = range(3)
 
 GATES = (RELU, LEAKY_RELU)
 """With a residual these save a bit mask for backward. The others save the residual."""
+
+
+Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+"""Input, weight, bias, residual, input bias and PReLU's slope: all that can have a gradient."""
 
 
 class Options(NamedTuple):

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from ridgeline._activation import through_activation
-from ridgeline._norm.options import BATCH, GROUP, Options
+from ridgeline._norm.options import BATCH, GROUP, Operands, Options
 
 
 class Normalised:
     """An input with its statistics, seen as (N, groups, channels of a group, spatial...)."""
 
     def __init__(
-        self, input: Tensor, frozen: tuple[Tensor, Tensor] | None, options: Options
+        self, operands: Operands, frozen: tuple[Tensor, Tensor] | None, options: Options
     ) -> None:
+        input, self.weight, self.bias, self.residual, input_bias, slope = operands
         self.dtype = torch.promote_types(input.dtype, torch.float32)
         channels = input.shape[1]
         groups = options.groups if options.kind == GROUP else channels
@@ -23,7 +24,12 @@ class Normalised:
         self.spatial = (1,) * (input.dim() - 2)
         self.axes = [0] * (options.kind == BATCH) + list(range(2, input.dim() + 1))
 
+        self.negative_slope: float | Tensor = options.negative_slope
+        if slope is not None:
+            self.negative_slope = self.per_channel(slope.expand(channels))
+
         x = self.grouped(input)
+        x = x if input_bias is None else x + self.per_channel(input_bias)
         if frozen is not None:
             self.mean, self.var = (self.per_channel(statistic) for statistic in frozen)
         elif x.numel() == 0:
@@ -40,7 +46,8 @@ class Normalised:
         samples = tensor.shape[0] if tensor.dim() == 2 else 1
         return tensor.to(self.dtype).reshape(samples, *self.split, *self.spatial)
 
-    def affine(self, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None) -> Tensor:
+    def affine(self) -> Tensor:
+        weight, bias, residual = self.weight, self.bias, self.residual
         z = self.values if weight is None else self.values * self.per_channel(weight)
         z = z if bias is None else z + self.per_channel(bias)
         return z if residual is None else z + self.grouped(residual)
@@ -56,31 +63,33 @@ def ungrouped(tensor: Tensor, like: Tensor) -> Tensor:
 
 def gradients(
     grad_output: Tensor,
-    operands: tuple[Tensor, Tensor | None, Tensor | None, Tensor | None],
+    operands: Operands,
     statistics: Tensor,
     open_gates: Tensor | None,
     options: Options,
 ) -> list[Tensor | None]:
-    """Of input, weight, bias and residual, as differentiable functions of them all."""
-    input, weight, bias, residual = operands
+    """Of the operands, as differentiable functions of them all. The slope's is by channel."""
+    input, weight, bias, _, input_bias, slope = operands
     frozen = None if options.use_input_stats else (statistics[0], statistics[1])
-    normalised = Normalised(input, frozen, options)
-    if open_gates is None:
-        z = normalised.affine(weight, bias, residual)
-    else:
-        z = normalised.grouped(open_gates)
-    dz = through_activation(
-        normalised.grouped(grad_output), z, options.activation, options.negative_slope
-    )
+    normalised = Normalised(operands, frozen, options)
+    z = normalised.affine() if open_gates is None else normalised.grouped(open_gates)
+    dy = normalised.grouped(grad_output)
+    dz = through_activation(dy, z, options.activation, normalised.negative_slope)
 
     values, axes = normalised.values, normalised.axes
     scaled = dz if weight is None else dz * normalised.per_channel(weight)
     if frozen is None:
         along = (scaled * values).mean(axes, keepdim=True)
         scaled = scaled - scaled.mean(axes, keepdim=True) - values * along
+    dx = scaled * normalised.inverse_deviation
+    grad_slope = None
+    if slope is not None:
+        grad_slope = normalised.sum_to(dy * z.masked_fill(z > 0, 0), slope.expand(input.shape[1]))
     return [
-        ungrouped(scaled * normalised.inverse_deviation, input),
+        ungrouped(dx, input),
         None if weight is None else normalised.sum_to(dz * values, weight),
         None if bias is None else normalised.sum_to(dz, bias),
         ungrouped(dz, input),
+        None if input_bias is None else normalised.sum_to(dx, input_bias),
+        grad_slope,
     ]

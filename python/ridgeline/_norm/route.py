@@ -1,6 +1,6 @@
 """Picks the route for one call of a norm."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -10,11 +10,9 @@ import ridgeline._norm.shapes  # noqa: F401
 from ridgeline._activation import activate
 from ridgeline._norm import plain
 from ridgeline._norm.autograd import eager_norm, norm_tracking
-from ridgeline._norm.options import GROUP, Options, Running
+from ridgeline._norm.options import BATCH, GROUP, Operands, Options, Running
 from ridgeline._norm.running import update, update_under_transform
 from ridgeline._torch import check_stand_ins, needs_grad, needs_plain_ops, ops, raise_clearly
-
-Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 def normalise(
@@ -22,14 +20,20 @@ def normalise(
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
+    input_bias: Tensor | None,
+    slope: Tensor | None,
     running: Running,
     options: Options,
 ) -> Tensor:
     if options.kind == GROUP:
         weight, bias = _under_autocast(weight, input), _under_autocast(bias, input)
-    operands = (input, weight, bias, residual)
+    if input_bias is not None or slope is not None:
+        input_bias, slope = _under_autocast(input_bias, input), _under_autocast(slope, input)
+        if options.kind == BATCH and _is_per_sample(input_bias, input):
+            input, input_bias = _with_bias_added(input, input_bias), None
+    operands = (input, weight, bias, residual, input_bias, slope)
     result: Any
-    if has_torch_function_variadic(input, weight, bias, residual):
+    if has_torch_function_variadic(*operands):
         result = handle_torch_function(normalise, operands, *operands, running, options)
     elif needs_plain_ops():
         result = _with_plain_ops(operands, running, options)
@@ -50,8 +54,24 @@ def normalise(
     return result
 
 
+def _is_per_sample(input_bias: object, input: object) -> TypeGuard[Tensor]:
+    """Batch norm's kernels do not tell samples apart. What is malformed is theirs to report."""
+    return (
+        isinstance(input_bias, Tensor)
+        and isinstance(input, Tensor)
+        and input_bias.dim() == 2
+        and input_bias.shape == input.shape[:2]
+        and input_bias.dtype in (input.dtype, torch.float32)
+    )
+
+
+def _with_bias_added(input: Tensor, input_bias: Tensor) -> Tensor:
+    spread = input_bias.reshape(*input_bias.shape, *[1] * (input.dim() - 2))
+    return input + spread.to(input.dtype)
+
+
 def _under_autocast(parameter: Tensor | None, input: Tensor) -> Tensor | None:
-    """Autocast lets PyTorch's group norm mix 16-bit parameters with input of another dtype."""
+    """Autocast lets PyTorch's layers mix 16-bit parameters with input of another dtype."""
     if (
         isinstance(parameter, Tensor)
         and parameter.dtype in (torch.float16, torch.bfloat16)
@@ -74,15 +94,14 @@ def _without_mutation(operands: Operands, running: Running, options: Options) ->
 
 
 def _with_plain_ops(operands: Operands, running: Running, options: Options) -> Tensor:
-    input, weight, bias, residual = operands
+    input = operands[0]
     check_stand_ins(ops.check_norm, operands, running[:2], options)
     frozen = None
     if not options.use_input_stats and running.mean is not None and running.var is not None:
         frozen = (running.mean.detach().clone(), running.var.detach().clone())
-    normalised = plain.Normalised(input, frozen, options)
+    normalised = plain.Normalised(operands, frozen, options)
     if options.use_input_stats and running.mean is not None:
         mean, var = normalised.mean.flatten(1), normalised.var.flatten(1)
         update_under_transform(running, mean, var, input.numel())
-    z = normalised.affine(weight, bias, residual)
-    output = activate(z, options.activation, options.negative_slope)
+    output = activate(normalised.affine(), options.activation, normalised.negative_slope)
     return plain.ungrouped(output, input)

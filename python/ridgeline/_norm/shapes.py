@@ -15,11 +15,14 @@ def _norm(
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
+    input_bias: Tensor | None,
+    slope: Tensor | None,
     running_mean: Tensor | None,
     running_var: Tensor | None,
     *scalars: Any,
 ) -> list[Tensor]:
-    check_not_partly_meta("norm", (input, weight, bias, residual, running_mean, running_var))
+    small = (weight, bias, input_bias, slope, running_mean, running_var)
+    check_not_partly_meta("norm", (input, residual, *small))
     options, save = Options(*scalars[:-1]), scalars[-1]
     results = [torch.empty_like(input)]
     if save:
@@ -35,7 +38,7 @@ def _norm(
 
 @torch.library.register_fake("ridgeline::norm_tracking", lib=library)
 def _norm_tracking(*args: Any) -> Any:
-    return _norm(*args[:6], *args[8:])
+    return _norm(*args[:8], *args[10:])
 
 
 @torch.library.register_fake("ridgeline::check_norm", lib=library)
@@ -44,12 +47,12 @@ def _check_norm(*args: Any) -> None:
 
 
 @torch.library.register_fake("ridgeline::norm_grad", lib=library)
-def _norm_grad(
-    grad_output: Tensor, input: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
-) -> list[Tensor]:
-    check_not_partly_meta("norm_backward", (grad_output, input, weight, bias, *rest[:3]))
+def _norm_grad(grad_output: Tensor, input: Tensor, *rest: Any) -> list[Tensor]:
+    check_not_partly_meta("norm_backward", (grad_output, input, *rest[:7]))
+    weight, bias, _, input_bias, _, statistics = rest[:6]
+    by_channel = statistics.new_empty(input.shape[1])
     return [
-        torch.empty_like(input) if bit in (0, 3) else like.new_empty(like.shape)
-        for bit, like in enumerate((input, weight, bias, input))
+        torch.empty_like(input) if like is input else like.new_empty(like.shape)
+        for bit, like in enumerate((input, weight, bias, input, input_bias, by_channel))
         if like is not None and rest[-1] >> bit & 1
     ]

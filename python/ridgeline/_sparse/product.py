@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline._activation import NONE, activation_code
+from ridgeline._activation import GELU, NONE, activation_code
 from ridgeline._sparse.autograd import multiply
-from ridgeline._sparse.ops import CODES, DTYPES, FLOATS, LEAKY_SLOPE, Form, Options
+from ridgeline._sparse.ops import CODES, DTYPES, FLOATS, Form, Options
 from ridgeline._sparse.weight import SparseWeight
 from ridgeline._torch import call_clearly, needs_grad, needs_plain_ops, ops
 
@@ -71,7 +71,7 @@ def linear(
     code = (
         result_code(op, default, "x's dtype") if out_dtype is None else result_code(op, out_dtype)
     )
-    fused = activation_code(activation, LEAKY_SLOPE)
+    fused = activation_code(activation, last=GELU)
     options = Options(weight._form, first * second, fused, False, code, 0)
     return multiply((x, weight._packed, bias, per_row, per_token), options)
 

@@ -8,6 +8,11 @@ import tensorflow as tf
 
 Triple = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
+
+def _relu6(z: tf.Tensor) -> tf.Tensor:
+    return tf.where(z <= 0, 0.0, tf.where(z >= 6, 6.0, z))
+
+
 # By the name that the ops know. Each takes the values and the negative slope.
 ACTIVATIONS: dict[str, Callable[[tf.Tensor, float], tf.Tensor]] = {
     "none": lambda z, _: z,
@@ -15,6 +20,8 @@ ACTIVATIONS: dict[str, Callable[[tf.Tensor, float], tf.Tensor]] = {
     "leaky_relu": lambda z, slope: tf.where(z <= 0, slope * z, z),
     "silu": lambda z, _: z * tf.sigmoid(z),
     "gelu": lambda z, _: 0.5 * z * tf.math.erfc(-(0.5**0.5) * z),
+    "relu6": lambda z, _: _relu6(z),
+    "hardswish": lambda z, _: z * _relu6(z + 3) / 6,
 }
 CHANNEL_AXIS = {"CHWN": 0, "NHWC": -1, "NCHW": 1}
 

@@ -45,7 +45,8 @@ class Columns {
  private:
   using A = Wide<T>;
   using V = Vector<A>;
-  using Totals = std::conditional_t<Pass::kBackward, LaneSums<A>, LaneMoments<A>>;
+  using Running = typename Pass::template SumsOf<V>;
+  using Totals = std::conditional_t<Pass::kBackward, LaneSums<Running>, LaneMoments<A>>;
   using Strip = Coefficients<V>[CpuColumnSplit::kStrip / kLanes<A>];
 
   /// So many rows are summed in registers at a time.
@@ -101,6 +102,7 @@ class Columns {
       lanes.centre.raw[lane] = c.centre;
       lanes.scale.raw[lane] = c.scale;
       lanes.shift.raw[lane] = c.shift;
+      lanes.slope.raw[lane] = c.slope;
       lanes.gain.raw[lane] = c.gain;
       lanes.offset.raw[lane] = c.offset;
     }
@@ -132,7 +134,7 @@ class Columns {
     const int used = static_cast<int>(ceil_div(panel.columns, kLanes<A>));
     const int64_t width = split_.width;
     const int64_t distance = ahead();
-    Sums<V> sums[std::extent_v<Strip>];
+    Running sums[std::extent_v<Strip>];
     for (int v = 0; v < used; ++v) {
       sums[v] = {};
       if constexpr (!Pass::kBackward) {
@@ -147,11 +149,11 @@ class Columns {
       rows = whole ? std::min(kBand, share.rows - row) : 1;
       for_each_vector<A>(whole ? panel.columns : share.extra, [&](int64_t i, int count) {
         const Coefficients<V>& c = strip[i / kLanes<A>];
-        Sums<V> own = sums[i / kLanes<A>];
+        Running own = sums[i / kLanes<A>];
         for (int r = 0; r < rows; ++r) {
           const int64_t at = share.begin + (row + r) * width + i;
           elements.prefetch(at + (kBand - 1) * width + distance);
-          accumulate(own, elements.terms(at, count, c), count);
+          elements.add(own, at, count, c);
         }
         sums[i / kLanes<A>] = own;
       });

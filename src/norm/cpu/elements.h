@@ -15,18 +15,9 @@ using namespace cpu::RIDGELINE_ISA;
 template <class T>
 inline constexpr int64_t kPrefetch = 4096 / sizeof(T);
 
-/// A reduction sums `first`, and `first` times `second`.
-template <class V>
-struct Terms {
-  V first, second;
-};
-
-/// Adds the first `count` lanes.
-template <class V>
-RIDGELINE_INLINE void accumulate(Sums<V>& sums, Terms<V> terms, int count) {
-  const V first = terms.first.first(count);
-  sums = {sums.first + first, multiply_add(first, terms.second.first(count), sums.second)};
-}
+/// An activation that is compiled in. The others share kernels that choose for each vector.
+template <Activation kActivation>
+using Fixed = std::integral_constant<Activation, kActivation>;
 
 template <class T, class Activate>
 class ForwardElements {
@@ -41,9 +32,10 @@ class ForwardElements {
         mask_(call.mask),
         activation_(activation) {}
 
-  Terms<V> terms(int64_t at, int count, const Coefficients<V>& c) const {
-    const V d = load(input_ + at, count) - c.centre;
-    return {d, d};
+  /// Adds the first `count` lanes.
+  void add(Sums<V>& sums, int64_t at, int count, const Coefficients<V>& c) const {
+    const V d = (load(input_ + at, count) - c.centre).first(count);
+    sums = {sums.first + d, multiply_add(d, d, sums.second)};
   }
 
   void prefetch(int64_t at) const { prefetch_at(input_, at); }
@@ -58,13 +50,14 @@ class ForwardElements {
       prefetch(at + ahead);
       prefetch_at(output_, at + ahead);
       const Coefficients<V>& c = lanes(i);
-      V z = multiply_add(terms(at, count, c).first, c.scale, c.shift);
+      V z = multiply_add(load(input_ + at, count) - c.centre, c.scale, c.shift);
       if (residual_ != nullptr) {
         prefetch_at(residual_, at + ahead);
         z += load(residual_ + at, count);
         if (masks) writer.append(open_bits(z.raw), count);
       }
-      store(output_ + at, activation_.value(z), count);
+      with_norm_activation(activation_, c.slope, [&](auto f) { z = f.value(z); });
+      store(output_ + at, z, count);
     });
     writer.flush();
   }
@@ -92,15 +85,15 @@ class BackwardElements {
         frozen_(call.frozen),
         activation_(activation) {}
 
-  Terms<V> terms(int64_t at, int count, const Coefficients<V>& c) const {
-    const V d = load(input_ + at, count) - c.centre;
-    V z = multiply_add(d, c.scale, c.shift);
-    if (mask_ != nullptr) {
-      z = V::from_bits(read_mask(mask_, at, count));
-    } else if (residual_ != nullptr) {
-      z += load(residual_ + at, count);
+  template <class AnySums>
+  void add(AnySums& sums, int64_t at, int count, const Coefficients<V>& c) const {
+    const auto [d, z, dy, dz] = undo_activation(at, count, c);
+    sums.first += dz.first(count);
+    sums.second = multiply_add(dz.first(count), d.first(count), sums.second);
+    if constexpr (std::is_same_v<AnySums, FourSums<V>>) {
+      sums.third += d.first(count);
+      sums.fourth += V(dy.raw * (z.raw > 0 ? 0 : z.raw)).first(count);
     }
-    return {activation_.chain(z, load(grad_output_ + at, count)), d};
   }
 
   void prefetch(int64_t at) const {
@@ -114,7 +107,7 @@ class BackwardElements {
       const int64_t at = begin + i;
       prefetch(at + ahead);
       const Coefficients<V>& c = lanes(i);
-      const auto [dz, d] = terms(at, count, c);
+      const auto [d, z, dy, dz] = undo_activation(at, count, c);
       if (grad_residual_ != nullptr) store(grad_residual_ + at, dz, count);
       if (grad_input_ == nullptr) return;
       prefetch_at(grad_input_, at + ahead);
@@ -124,6 +117,24 @@ class BackwardElements {
   }
 
  private:
+  struct Values {
+    V d, z, dy, dz;
+  };
+
+  Values undo_activation(int64_t at, int count, const Coefficients<V>& c) const {
+    const V d = load(input_ + at, count) - c.centre;
+    V z = multiply_add(d, c.scale, c.shift);
+    if (mask_ != nullptr) {
+      z = V::from_bits(read_mask(mask_, at, count));
+    } else if (residual_ != nullptr) {
+      z += load(residual_ + at, count);
+    }
+    const V dy = load(grad_output_ + at, count);
+    V dz = dy;
+    with_norm_activation(activation_, c.slope, [&](auto f) { dz = f.chain(z, dy); });
+    return {d, z, dy, dz};
+  }
+
   const T *input_, *residual_, *grad_output_;
   const std::uint8_t* mask_;
   T *grad_input_, *grad_residual_;
@@ -134,14 +145,22 @@ class BackwardElements {
 /// Calls `visit` with the pass's elements. Forward's reduction is the same for every activation.
 template <class T, bool kReduces, class Pass, class Visit>
 void with_elements(const Pass& pass, const Visit& visit) {
-  using V = Vector<Wide<T>>;
+  using enum Activation;
+  const auto with = [&]<class Activate>(Activate activation) {
+    visit(std::conditional_t<Pass::kBackward, BackwardElements<T, Activate>,
+                             ForwardElements<T, Activate>>(pass, activation));
+  };
   if constexpr (kReduces && !Pass::kBackward) {
-    visit(ForwardElements<T, Identity<V>>(pass, {}));
+    with(Fixed<none>{});
   } else {
-    with_activation(pass.activation, V(pass.negative_slope), [&]<class Activate>(Activate f) {
-      visit(std::conditional_t<Pass::kBackward, BackwardElements<T, Activate>,
-                               ForwardElements<T, Activate>>(pass, f));
-    });
+    // Four sums and float64 are too rare, and GELU too slow, to gain from kernels of their own.
+    if constexpr (!Pass::kFourSums && !std::is_same_v<T, double>) {
+      if (pass.activation == none) return with(Fixed<none>{});
+      if (pass.activation == relu) return with(Fixed<relu>{});
+      if (pass.activation == leaky_relu) return with(Fixed<leaky_relu>{});
+      if (pass.activation == silu) return with(Fixed<silu>{});
+    }
+    with(pass.activation);
   }
 }
 

@@ -9,10 +9,10 @@ using namespace RIDGELINE_ISA;
 template <cpu::Isa kTarget, class AnyCall>
 void run_kernels(const AnyCall& call, const CpuJob& job) {
   with_floating(call.problem.dtype, [&]<class T>(T) {
-    using Pass = PassFor<T, AnyCall>;
-    const Pass pass{call};
-    if (job.plan.reads_columns) return Columns<T, Pass>(pass, job).run();
-    Rows<T, Pass>(pass, job).run();
+    with_pass<T>(call, job.stages, [&]<class Pass>(const Pass& pass) {
+      if (job.plan.reads_columns) return Columns<T, Pass>(pass, job).run();
+      Rows<T, Pass>(pass, job).run();
+    });
   });
 }
 

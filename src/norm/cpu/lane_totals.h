@@ -31,14 +31,16 @@ struct LaneMoments {
   Moments<A> lane(int i) const { return {count.raw[i], mean.raw[i], m2.raw[i]}; }
 };
 
-template <class A>
+template <class AnySums>
 struct LaneSums {
-  using V = Vector<A>;
-  Sums<V> sums;
+  using V = decltype(AnySums::first);
+  AnySums sums;
 
-  static LaneSums from_sums(V /*count*/, V /*centre*/, Sums<V> sums) { return {sums}; }
+  static LaneSums from_sums(V /*count*/, V /*centre*/, AnySums sums) { return {sums}; }
   friend LaneSums merge(const LaneSums& a, const LaneSums& b) { return {merge(a.sums, b.sums)}; }
-  Sums<A> lane(int i) const { return {sums.first.raw[i], sums.second.raw[i]}; }
+  auto lane(int i) const {
+    return sums.map([i](V sum) { return sum.raw[i]; });
+  }
 };
 
 }  // namespace ridgeline::norm::RIDGELINE_ISA

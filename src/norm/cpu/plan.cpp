@@ -39,7 +39,7 @@ CpuColumnSplit split_columns(const Problem& problem) {
 
 }  // namespace
 
-CpuPlan make_cpu_plan(const Problem& problem) {
+CpuPlan make_cpu_plan(const Problem& problem, Stages stages) {
   CpuPlan plan{.isa = cpu::chosen_isa()};
   plan.reads_columns = problem.size() > 0 &&
                        (problem.run == 1 || (problem.run < kWidestLanes && problem.repeats >= 8));
@@ -50,9 +50,9 @@ CpuPlan make_cpu_plan(const Problem& problem) {
   }
   const CpuColumnSplit& split = plan.columns = split_columns(problem);
   plan.parts = split.fold * problem.run;
-  // Each task leaves up to three numbers for each column.
-  plan.scratch_bytes = problem.slabs * split.strips * split.shares * split.strip * 3 *
-                       element_bytes(wide_dtype(problem.dtype));
+  // Each task leaves a partial result for each column.
+  plan.scratch_bytes = problem.slabs * split.strips * split.shares * split.strip *
+                       stages.numbers() * element_bytes(wide_dtype(problem.dtype));
   return plan;
 }
 

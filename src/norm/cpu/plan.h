@@ -5,7 +5,7 @@
 #include <string>
 
 #include "cpu/isa.h"
-#include "norm/problem.h"
+#include "norm/call.h"
 
 namespace ridgeline::norm {
 
@@ -38,7 +38,7 @@ struct CpuPlan {
   int64_t parts = 0, scratch_bytes = 0;
 };
 
-CpuPlan make_cpu_plan(const Problem& problem);
+CpuPlan make_cpu_plan(const Problem& problem, Stages stages);
 
 std::string to_string(const CpuPlan& plan);
 

@@ -65,7 +65,7 @@ class Rows {
   }
 
   static Coefficients<V> in_all_lanes(const Coefficients<A>& c) {
-    return {c.centre, c.scale, c.shift, c.gain, c.offset};
+    return {c.centre, c.scale, c.shift, c.slope, c.gain, c.offset};
   }
 
   // The mean of the first few values, and exactly their value if they are all alike.
@@ -79,14 +79,13 @@ class Rows {
   Total total_of(const Elements& elements, const Piece& piece, Coefficients<A> prior) const {
     const Coefficients<V> c = in_all_lanes(prior);
     const int64_t distance = ahead();
-    Sums<double> total{};
+    typename Pass::template SumsOf<double> total{};
     // Two chains of sums take turns, since one would wait for the adder.
-    Sums<V> sums{};
-    Sums<V> other{};
+    typename Pass::template SumsOf<V> sums{};
+    auto other = sums;
     int64_t pending = 0;
     const auto settle = [&] {
-      sums = merge(sums, other);
-      total = merge(total, {add_lanes(sums.first.raw), add_lanes(sums.second.raw)});
+      total = merge(total, merge(sums, other).map([](V v) -> double { return add_lanes(v.raw); }));
       sums = other = {};
       pending = 0;
     };
@@ -97,15 +96,20 @@ class Rows {
         const int64_t size = std::min(kStretch, piece.size - done);
         for_each_vector<A>(size, [&](int64_t i, int count) {
           elements.prefetch(begin + i + distance);
-          accumulate(sums, elements.terms(begin + i, count, c), count);
+          elements.add(sums, begin + i, count, c);
           std::swap(sums, other);
         });
         pending += round_up(size, kLanes<A>);
       }
     }
     settle();
-    return Total::from_sums(static_cast<A>(piece.runs * piece.size), prior.centre,
-                            static_cast<A>(total.first), static_cast<A>(total.second));
+    const auto rounded = total.map([](double sum) { return static_cast<A>(sum); });
+    if constexpr (Pass::kBackward) {
+      return rounded;
+    } else {
+      const auto count = static_cast<A>(piece.runs * piece.size);
+      return Total::from_sums(count, prior.centre, rounded.first, rounded.second);
+    }
   }
 
   template <class Elements>

@@ -18,8 +18,9 @@ void finish(const Pass& pass, ThreadPool* threads) {
 template <class AnyCall>
 void run(const AnyCall& call, const CpuJob& job) {
   cpu::with_isa(job.plan.isa, [&](auto isa) { run_kernels<isa()>(call, job); });
-  with_floating(call.problem.dtype,
-                [&]<class T>(T) { finish(PassFor<T, AnyCall>{call}, job.threads); });
+  with_floating(call.problem.dtype, [&]<class T>(T) {
+    with_pass<T>(call, job.stages, [&](const auto& pass) { finish(pass, job.threads); });
+  });
 }
 
 }  // namespace

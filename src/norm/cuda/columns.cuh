@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, Pass::kBackward ? 2 : 3)
         Total total = weighed[first];
         for (int i = 1; i < columns; ++i) total = merge(total, weighed[first + i]);
         const auto summary = pass.conclude(total, cell);
-        if (!Pass::kBackward && threadIdx.x == first) pass.publish(summary, cell);
+        if (Pass::kFinishesLast && threadIdx.x == first) pass.publish(summary, cell);
         return pass.coefficients(summary, cell);
       });
 }

@@ -18,12 +18,18 @@ using cuda::Reuse;
 template <class A, int L>
 struct Tally {
   Coefficients<A> lane[L];
-  A first[L] = {}, second[L] = {};
+  A first[L] = {}, second[L] = {}, third[L] = {}, fourth[L] = {};
   int count = 0;
 
   template <class Total>
   __device__ __forceinline__ Total total(int i) const {
-    return Total::from_sums(static_cast<A>(count), lane[i].centre, first[i], second[i]);
+    if constexpr (std::is_same_v<Total, Moments<A>>) {
+      return Total::from_sums(static_cast<A>(count), lane[i].centre, first[i], second[i]);
+    } else if constexpr (std::is_same_v<Total, Sums<A>>) {
+      return {first[i], second[i]};
+    } else {
+      return {first[i], second[i], third[i], fourth[i]};
+    }
   }
 };
 
@@ -95,9 +101,8 @@ struct Elements<T, ForwardPass<A>, Fusion> {
       for (int i = 0; i < V; ++i) z[i] += operands.residual[i];
       if (pass.mask != nullptr) write_mask(z, at);
     }
-    with_activation(Fusion::activation(pass), slope, [&](auto activation) {
-      for (A& value : z) value = activation.value(value);
-    });
+    for_each_activation<Fusion, V>(pass, slope, lane,
+                                   [&](int i, auto activation) { z[i] = activation.value(z[i]); });
     Pack<T, V>::store(pass.output, at, z);
   }
 
@@ -117,10 +122,10 @@ struct Elements<T, ForwardPass<A>, Fusion> {
   }
 };
 
-template <class T, class A, class Fusion>
-struct Elements<T, BackwardPass<A>, Fusion> {
+template <class T, class A, bool kFourSums, class Fusion>
+struct Elements<T, BackwardPass<A, kFourSums>, Fusion> {
   using Value = T;
-  using Pass = BackwardPass<A>;
+  using Pass = BackwardPass<A, kFourSums>;
   using Reducing = Elements;
   static constexpr int kColumnBlocks = blocks_per_multiprocessor(true);
   static constexpr int kRowBlocks = std::is_same_v<Fusion, AnyFusion> ? 2 : 3;
@@ -153,11 +158,17 @@ struct Elements<T, BackwardPass<A>, Fusion> {
 
   template <int V, int L>
   __device__ __forceinline__ void add(const Operands<V>& operands, Tally<A, L>& tally) const {
-    A d[V], dz[V];
-    undo_activation(operands, tally.lane, d, dz);
+    A d[V], z[V], dz[V];
+    undo_activation(operands, tally.lane, d, z, dz);
     for (int i = 0; i < V; ++i) {
       tally.first[i % L] += dz[i];
       tally.second[i % L] += dz[i] * d[i];
+      if constexpr (kFourSums) {
+        tally.third[i % L] += d[i];
+        if (Fusion::activation(pass) == Activation::prelu) {
+          tally.fourth[i % L] += operands.streams[1][i] * (z[i] > 0 ? 0 : z[i]);
+        }
+      }
     }
   }
 
@@ -167,8 +178,8 @@ struct Elements<T, BackwardPass<A>, Fusion> {
   template <int V, int L>
   __device__ __forceinline__ void apply(const Operands<V>& operands,
                                         const Coefficients<A> (&lane)[L], int64_t at) const {
-    A d[V], dz[V];
-    undo_activation(operands, lane, d, dz);
+    A d[V], z[V], dz[V];
+    undo_activation(operands, lane, d, z, dz);
     if (Fusion::kMayAdd && pass.grad_residual != nullptr) {
       Pack<T, V>::store(pass.grad_residual, at, dz);
     }
@@ -187,8 +198,7 @@ struct Elements<T, BackwardPass<A>, Fusion> {
   template <int V, int L>
   __device__ __forceinline__ void undo_activation(const Operands<V>& operands,
                                                   const Coefficients<A> (&lane)[L], A (&d)[V],
-                                                  A (&dz)[V]) const {
-    A z[V];
+                                                  A (&z)[V], A (&dz)[V]) const {
     for (int i = 0; i < V; ++i) d[i] = operands.streams[0][i] - lane[i % L].centre;
     if (masked()) {
       for (int i = 0; i < V; ++i) z[i] = (operands.gates >> i & 1) != 0 ? 1 : 0;
@@ -200,8 +210,8 @@ struct Elements<T, BackwardPass<A>, Fusion> {
         for (int i = 0; i < V; ++i) z[i] += residual[i];
       }
     }
-    with_activation(Fusion::activation(pass), slope, [&](auto activation) {
-      for (int i = 0; i < V; ++i) dz[i] = activation.chain(z[i], operands.streams[1][i]);
+    for_each_activation<Fusion, V>(pass, slope, lane, [&](int i, auto activation) {
+      dz[i] = activation.chain(z[i], operands.streams[1][i]);
     });
   }
 };

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/activation.h"
-#include "norm/call.h"
+#include "norm/passes.h"
 
 namespace ridgeline::norm {
 
@@ -27,19 +27,39 @@ struct AnyFusion {
 
 using NoFusion = FixedFusion<Activation::none, false>;
 
-template <class Visit>
-void with_fusion(const Call& call, const Visit& visit) {
+template <class Pass, class Visit>
+void with_fusion(const Pass& pass, const Visit& visit) {
   using enum Activation;
-  if (call.activation == relu) {
-    return call.adds ? visit(FixedFusion<relu, true>{}) : visit(FixedFusion<relu, false>{});
+  if constexpr (Pass::kFourSums || !Pass::kBackward) {
+    if (pass.activation == prelu && !pass.adds) return visit(FixedFusion<prelu, false>{});
   }
-  if (call.activation == leaky_relu) {
-    return call.adds ? visit(FixedFusion<leaky_relu, true>{})
-                     : visit(FixedFusion<leaky_relu, false>{});
+  if (pass.activation == silu && !pass.adds) return visit(FixedFusion<silu, false>{});
+  if constexpr (!Pass::kFourSums) {
+    if (pass.activation == relu) {
+      return pass.adds ? visit(FixedFusion<relu, true>{}) : visit(FixedFusion<relu, false>{});
+    }
+    if (pass.activation == leaky_relu) {
+      return pass.adds ? visit(FixedFusion<leaky_relu, true>{})
+                       : visit(FixedFusion<leaky_relu, false>{});
+    }
+    if (pass.activation == none && !pass.adds) return visit(NoFusion{});
   }
-  if (call.activation == silu && !call.adds) return visit(FixedFusion<silu, false>{});
-  if (call.activation == none && !call.adds) return visit(NoFusion{});
   visit(AnyFusion{});
+}
+
+/// Calls `visit(i, activation)` for each of a pack's V elements. Only PReLU, where the pass can
+/// meet it, keeps a slope per lane in registers.
+template <class Fusion, int V, class Pass, class A, int L, class Visit>
+__device__ __forceinline__ void for_each_activation(const Pass& pass, A slope,
+                                                    const Coefficients<A> (&lane)[L],
+                                                    const Visit& visit) {
+  if ((Pass::kFourSums || !Pass::kBackward) && Fusion::activation(pass) == Activation::prelu) {
+    for (int i = 0; i < V; ++i) visit(i, LeakyRelu<A>{lane[i % L].slope});
+  } else {
+    with_norm_activation(Fusion::activation(pass), slope, [&](auto activation) {
+      for (int i = 0; i < V; ++i) visit(i, activation);
+    });
+  }
 }
 
 }  // namespace ridgeline::norm

@@ -160,7 +160,7 @@ struct Pipeline {
     if (threadIdx.x % cuda::kWarp != 0) return;
     const auto summary = pass.conclude(total, cell);
     desk.coefficients = pass.coefficients(summary, cell);
-    if (!Pass::kBackward && member == 0) pass.publish(summary, cell);
+    if (Pass::kFinishesLast && member == 0) pass.publish(summary, cell);
   }
 };
 

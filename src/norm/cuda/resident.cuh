@@ -27,11 +27,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   if (threadIdx.x == 0) {
     const auto summary = pass.conclude(pass.weigh(total, piece.cell), piece.cell);
     coefficients = pass.coefficients(summary, piece.cell);
-    if constexpr (Pass::kBackward) {
-      static_cast<Total*>(pass.partials)[blockIdx.x] = total;
-    } else {
-      pass.publish(summary, piece.cell);
-    }
+    if constexpr (Pass::kBackward) static_cast<Total*>(pass.partials)[blockIdx.x] = total;
+    if constexpr (Pass::kFinishesLast) pass.publish(summary, piece.cell);
   }
   __syncthreads();
   tile.apply_and_refill(Extent::of(piece), coefficients, {});

@@ -84,12 +84,11 @@ struct GpuRun {
       launch_stage(reduce_rows<Reducing, V>, plan.reduce_rows, reduce_columns<Reducing, V>,
                    plan.reduce_columns);
     }
-    // Backward's finishing jobs need only the partial results; forward's need the statistics.
-    merge(plan.stages.merge, Pass::kBackward);
+    merge(plan.stages.merge, !Pass::kFinishesLast);
     if (plan.stages.apply) {
       launch_stage(apply_rows<E, V>, plan.apply_rows, apply_columns<E, V>, plan.apply_columns);
     }
-    merge(false, !Pass::kBackward);
+    merge(false, Pass::kFinishesLast);
   }
 
   void launch_stage(auto row_kernel, const RowSplit& rows, auto column_kernel,
@@ -115,7 +114,8 @@ struct GpuRun {
 template <class T, class AnyCall>
 void run_on_gpu(const AnyCall& call, const Plan& plan, int device, void* stream) {
   cuda::Launcher launcher(device, stream, plan.chained);
-  GpuRun<T, PassFor<T, AnyCall>>{{call}, plan, launcher}.run();
+  with_pass<T>(call, plan.stages,
+               [&]<class Pass>(const Pass& pass) { GpuRun<T, Pass>{pass, plan, launcher}.run(); });
 }
 
 }  // namespace ridgeline::norm
