@@ -44,6 +44,7 @@ add_library(ridgeline_objects OBJECT
   src/norm/norm.cpp
   src/norm/plan.cpp
   src/norm/problem.cpp
+  src/norm/sync_norm.cpp
   src/norm/tuning.cpp
   src/norm/validate.cpp
   src/profiler/backward.cpp
@@ -89,9 +90,8 @@ if(RIDGELINE_PYTHON)
   add_subdirectory(bindings)
 else()
   target_link_libraries(ridgeline PRIVATE $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
-  install(TARGETS ridgeline)
-  install(DIRECTORY include/ TYPE INCLUDE)
 endif()
+include(cmake/install.cmake)
 
 if(RIDGELINE_TESTS)
   enable_testing()

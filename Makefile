@@ -53,7 +53,8 @@ format: .venv/test.stamp
 	clang-format -i $(CXX_SOURCES)
 
 wheel: .venv/build.stamp
-	.venv/bin/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist .
+	.venv/bin/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist . \
+	  --config-settings=build-dir=build/main
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

@@ -29,6 +29,7 @@ target_sources(ridgeline_objects PRIVATE
   src/norm/cuda/float16.cu
   src/norm/cuda/float32.cu
   src/norm/cuda/float64.cu
+  src/norm/cuda/ranks.cu
   src/sparse/cuda/bfloat16.cu
   src/sparse/cuda/conversion.cu
   src/sparse/cuda/float16.cu

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "realign.h"
+#include "ridgeline/sync_norm.h"
 #include "tensors.h"
 
 namespace ridgeline::pytorch {
@@ -37,13 +38,34 @@ BasicTensorView<Void> half_of(const BasicTensorView<Void>& pair, int index) {
           pair.device};
 }
 
+template <class Args>
+void run_stage(const Args& args, const NormOptions& options, const Exchange& exchange) {
+  const CallScope scope(args.input.device, sync_norm_workspace(args, options, exchange));
+  sync_norm(args, options, exchange, scope.context());
+}
+
+// The two ops made of a pass: the whole of it, and a stage of synchronised batch norm.
+template <auto pass>
+struct OpsOf;
+
+template <class... Args, Tensors (*pass)(const Exchange*, Args...)>
+struct OpsOf<pass> {
+  static Tensors whole(Args... args) { return pass(nullptr, args...); }
+
+  static Tensors stage(const Tensor& shares, bool finish, Args... args) {
+    const Exchange exchange{finish ? SyncStage::finish : SyncStage::share,
+                            Viewer{"sync_norm"}.write("shares", shares)};
+    return pass(&exchange, args...);
+  }
+};
+
 // Returns the output and then, if `save`, the statistics and any mask.
-Tensors norm_tracking(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
-                      const MaybeTensor& residual, const MaybeTensor& input_bias,
-                      const MaybeTensor& slope, const MaybeTensor& running_mean,
-                      const MaybeTensor& running_var, const MaybeTensor& num_batches_tracked,
-                      double momentum, int64_t kind, int64_t groups, bool use_input_stats,
-                      double eps, int64_t activation, double negative_slope, bool save) {
+Tensors forward(const Exchange* exchange, const Tensor& input, const MaybeTensor& weight,
+                const MaybeTensor& bias, const MaybeTensor& residual, const MaybeTensor& input_bias,
+                const MaybeTensor& slope, const MaybeTensor& running_mean,
+                const MaybeTensor& running_var, const MaybeTensor& num_batches_tracked,
+                double momentum, int64_t kind, int64_t groups, bool use_input_stats, double eps,
+                int64_t activation, double negative_slope, bool save) {
   NormOptions options = options_of(kind, groups, use_input_stats, eps, activation, negative_slope);
   options.momentum = momentum;
   const Viewer view{norm_name(options.kind)};
@@ -73,8 +95,21 @@ Tensors norm_tracking(const Tensor& input, const MaybeTensor& weight, const Mayb
       args.mask = view.write("mask", results.back());
     }
   }
-  norm_forward(args, options, CallScope(device, norm_forward_workspace(args, options)).context());
+  if (exchange != nullptr) {
+    run_stage(args, options, *exchange);
+  } else {
+    norm_forward(args, options, CallScope(device, norm_forward_workspace(args, options)).context());
+  }
   return results;
+}
+
+Tensor sync_norm_share(const Tensor& input) {
+  const Viewer view{"sync_norm"};
+  const NormForwardArgs args{.input = view.read("input", input)};
+  const int64_t channels = input.dim() < 2 ? 0 : args.input.sizes[1];
+  Tensor share = allocate({1, 3, channels}, wide_dtype(args.input.dtype), args.input.device);
+  run_stage(args, {.kind = NormKind::batch}, {SyncStage::share, view.write("shares", share)});
+  return share;
 }
 
 // With no momentum and no counter, nothing is written to the arguments.
@@ -83,9 +118,9 @@ Tensors norm(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& 
              const MaybeTensor& running_mean, const MaybeTensor& running_var, int64_t kind,
              int64_t groups, bool use_input_stats, double eps, int64_t activation,
              double negative_slope, bool save) {
-  return norm_tracking(input, weight, bias, residual, input_bias, slope, running_mean, running_var,
-                       std::nullopt, 0, kind, groups, use_input_stats, eps, activation,
-                       negative_slope, save);
+  return forward(nullptr, input, weight, bias, residual, input_bias, slope, running_mean,
+                 running_var, std::nullopt, 0, kind, groups, use_input_stats, eps, activation,
+                 negative_slope, save);
 }
 
 // Only raises the errors that `norm` would, for callers that go on to compute with plain ops.
@@ -112,11 +147,11 @@ void check_norm(const Tensor& input, const MaybeTensor& weight, const MaybeTenso
 
 // `wanted` has a bit for each operand from the input to the slope. Returns their gradients in
 // order, the slope's by channel and in the statistics' dtype.
-Tensors norm_grad(const Tensor& grad_output, const Tensor& input, const MaybeTensor& weight,
-                  const MaybeTensor& bias, const MaybeTensor& residual,
-                  const MaybeTensor& input_bias, const MaybeTensor& slope, const Tensor& statistics,
-                  const MaybeTensor& mask, int64_t kind, int64_t groups, bool use_input_stats,
-                  double eps, int64_t activation, double negative_slope, int64_t wanted) {
+Tensors backward(const Exchange* exchange, const Tensor& grad_output, const Tensor& input,
+                 const MaybeTensor& weight, const MaybeTensor& bias, const MaybeTensor& residual,
+                 const MaybeTensor& input_bias, const MaybeTensor& slope, const Tensor& statistics,
+                 const MaybeTensor& mask, int64_t kind, int64_t groups, bool use_input_stats,
+                 double eps, int64_t activation, double negative_slope, int64_t wanted) {
   const NormOptions options =
       options_of(kind, groups, use_input_stats, eps, activation, negative_slope);
   const Viewer view{norm_name(options.kind)};
@@ -149,15 +184,23 @@ Tensors norm_grad(const Tensor& grad_output, const Tensor& input, const MaybeTen
   if ((wanted & 32) != 0 && args.input.sizes.size() >= 2) {
     args.grad_slope = keep(allocate({args.input.sizes[1]}, pair.dtype, device));
   }
-  norm_backward(args, options, CallScope(device, norm_backward_workspace(args, options)).context());
+  if (exchange != nullptr) {
+    run_stage(args, options, *exchange);
+  } else {
+    norm_backward(args, options,
+                  CallScope(device, norm_backward_workspace(args, options)).context());
+  }
   return results;
 }
 
 void implement_all(torch::stable::detail::StableLibrary& library) {
   implement<norm>(library, "norm");
-  implement<norm_tracking, 6, 7, 8>(library, "norm_tracking");
+  implement<OpsOf<forward>::whole, 6, 7, 8>(library, "norm_tracking");
   implement<check_norm>(library, "check_norm");
-  implement<norm_grad>(library, "norm_grad");
+  implement<OpsOf<backward>::whole>(library, "norm_grad");
+  implement<sync_norm_share>(library, "sync_norm_share");
+  implement<OpsOf<forward>::stage, 8, 9, 10>(library, "sync_norm_finish");
+  implement<OpsOf<backward>::stage>(library, "sync_norm_grad");
 }
 
 }  // namespace
@@ -169,14 +212,19 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ridgeline, library) {
   const std::string running = "Tensor? running_mean, Tensor? running_var, ";
   const std::string options =
       "int kind, int groups, bool use_input_stats, float eps, int activation, float negative_slope";
+  const std::string tracking = operands + "Tensor(a!)? running_mean, Tensor(b!)? running_var, " +
+                               "Tensor(c!)? num_batches_tracked, float momentum, " + options +
+                               ", bool save) -> Tensor[]";
+  const std::string grad = "Tensor grad_output, " + operands + "Tensor statistics, Tensor? mask, " +
+                           options + ", int wanted) -> Tensor[]";
   for (const std::string& schema : {
            "norm(" + operands + running + options + ", bool save) -> Tensor[]",
-           "norm_tracking(" + operands + "Tensor(a!)? running_mean, Tensor(b!)? running_var, " +
-               "Tensor(c!)? num_batches_tracked, float momentum, " + options +
-               ", bool save) -> Tensor[]",
+           "norm_tracking(" + tracking,
            "check_norm(" + operands + running + options + ") -> ()",
-           "norm_grad(Tensor grad_output, " + operands + "Tensor statistics, Tensor? mask, " +
-               options + ", int wanted) -> Tensor[]",
+           "norm_grad(" + grad,
+           std::string("sync_norm_share(Tensor input) -> Tensor"),
+           "sync_norm_finish(Tensor shares, bool finish, " + tracking,
+           "sync_norm_grad(Tensor(a!) shares, bool finish, " + grad,
        }) {
     library.def(schema.c_str());
   }

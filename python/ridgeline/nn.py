@@ -5,6 +5,7 @@ and `negative_slope`. `forward(input, residual=None)` adds the residual before t
 """
 
 from ridgeline._norm import layer as _layer
+from ridgeline._norm import sync as _sync
 from ridgeline._sparse.layer import SparseLinear
 from ridgeline._weight_norm.layers import fold_weight_norms, remove_weight_norm, weight_norm
 
@@ -19,6 +20,7 @@ __all__ = [
     "InstanceNorm2d",
     "InstanceNorm3d",
     "SparseLinear",
+    "SyncBatchNorm",
     "fold_weight_norms",
     "remove_weight_norm",
     "weight_norm",
@@ -47,6 +49,10 @@ class BatchNorm2d(_layer.FusedBatchNorm, torch.nn.BatchNorm2d):
 
 class BatchNorm3d(_layer.FusedBatchNorm, torch.nn.BatchNorm3d):
     """Batch norm of (N, C, D, H, W)."""
+
+
+class SyncBatchNorm(_sync.FusedSyncBatchNorm):
+    """Batch norm of (N, C, ...), in training over the batches of all ranks of a process group."""
 
 
 class GroupNorm(_layer.FusedGroupNorm):

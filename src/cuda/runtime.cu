@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "cuda/launch.cuh"
+#include "cuda/support.h"
 
 namespace ridgeline::cuda {
 namespace {
@@ -41,15 +42,29 @@ class Event {
   cudaEvent_t event_ = nullptr;
 };
 
+int driver_version() {
+  int version = 0;
+  return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
+}
+
 Gpu query(int device) {
+  if (const auto problem = driver_problem(driver_version())) {
+    throw std::runtime_error("ridgeline: " + *problem);
+  }
   const DeviceScope scope(device);
   cudaDeviceProp card{};
   check(cudaGetDeviceProperties(&card, device), "querying a device");
   cudaFuncAttributes code{};
-  check(cudaFuncGetAttributes(&code, probe),
-        concat("loading code built for ", RIDGELINE_GPU_TARGETS, " on ", card.name).c_str());
+  const int capability = card.major * 10 + card.minor;
+  const cudaError_t status = cudaFuncGetAttributes(&code, probe);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    throw std::runtime_error("ridgeline: " +
+                             card_problem(card.name, capability, RIDGELINE_GPU_TARGETS));
+  }
+  check(status, "loading the kernels");
   return {.name = card.name,
-          .capability = card.major * 10 + card.minor,
+          .capability = capability,
           .multiprocessors = card.multiProcessorCount,
           .shared_bytes = static_cast<int>(card.sharedMemPerMultiprocessor),
           .cooperative = card.cooperativeLaunch != 0,
@@ -69,9 +84,8 @@ const Gpu& describe_gpu(int device) {
 }
 
 std::string describe_devices() {
-  int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
-    return "GPUs: none (no NVIDIA driver found)\n";
+  if (const auto problem = driver_problem(driver_version())) {
+    return concat("GPUs: none (", *problem, ")\n");
   }
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {

@@ -28,7 +28,7 @@ void run(const Args& args, const NormOptions& options, const Context& context) {
 NormSavedState norm_saved_state(const ConstTensorView& input, bool has_residual,
                                 const NormOptions& options) {
   const Checker check{norm::op_name(options.kind, false), input.device};
-  const norm::Problem problem = norm::validate(check, input, options).problem;
+  const norm::Problem problem = norm::validate(check, input, options, norm::Batch::part).problem;
   const bool masked = has_residual && is_gate(options.activation);
   return {{problem.samples, problem.groups},
           wide_dtype(input.dtype),

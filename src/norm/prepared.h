@@ -47,6 +47,15 @@ inline Stages stages_of(const NormBackwardArgs& args, const NormOptions& options
           .four_sums = input_bias || options.activation == Activation::prelu};
 }
 
+/// Synchronised batch norm splits a pass in two, and publishes the summaries itself.
+enum class Work : std::uint8_t { all, sums, apply };
+
+inline Stages part_of(Stages stages, Work work) {
+  if (work == Work::sums) stages.apply = false;
+  if (work == Work::apply) stages.reduce = stages.merge = false;
+  return stages;
+}
+
 // Everything about a call that is settled before its workspace exists.
 template <class Args>
 class Prepared {
@@ -55,13 +64,13 @@ class Prepared {
 
   /// `args` and `options` must outlive it.
   Prepared(const Checker& check, Description description, const Args& args,
-           const NormOptions& options, Scaling scaling)
+           const NormOptions& options, Scaling scaling, Work work = Work::all)
       : args_(args),
         options_(options),
         scaling_(scaling),
         check_(check),
         description_(std::move(description)),
-        stages_(stages_of(args, options, description_.problem)),
+        stages_(part_of(stages_of(args, options, description_.problem), work)),
         staging_(description_.strides) {
     const Problem& problem = description_.problem;
     if (problem.size() == 0) {
@@ -83,15 +92,18 @@ class Prepared {
     }
     const int64_t number = element_bytes(wide_dtype(problem.dtype));
     partials_ = workspace_.reserve(problem.cells() * parts_ * stages_.numbers() * number);
-    summaries_ = workspace_.reserve(stages_.merge ? problem.statistics() * 2 * number : 0);
+    summarised_ = stages_.merge || work == Work::apply;
+    summaries_ = workspace_.reserve(summarised_ ? problem.statistics() * 2 * number : 0);
   }
 
   std::size_t workspace_bytes() const { return workspace_.bytes(); }
 
+  auto call(const Context& context) const { return bind(args_, context); }
+
   void run(const Context& context) const {
     check_.workspace(context, workspace_bytes());
     if (description_.problem.channels == 0) return;
-    const auto call = bind(args_, context);
+    const auto call = this->call(context);
     staging_.copy_in(context);
     if (!on_gpu()) {
       run_on_cpu(call, {cpu_plan_, stages_, in_workspace(context, scratch_), context.threads});
@@ -119,7 +131,7 @@ class Prepared {
       staging_.add(&args_.grad_output, workspace_);
       staging_.add(pointer_to(args_.grad_input), workspace_);
       staging_.add(pointer_to(args_.grad_residual), workspace_);
-    } else {
+    } else if (stages_.apply) {
       staging_.add(&args_.output, workspace_);
     }
   }
@@ -172,7 +184,7 @@ class Prepared {
     call.grad_bias = table_of(args.grad_bias);
     call.grad_input_bias = table_of(args.grad_input_bias);
     call.grad_slope = table_of(args.grad_slope);
-    if (stages_.merge) call.corrections = in_workspace(context, summaries_);
+    if (summarised_) call.corrections = in_workspace(context, summaries_);
     return call;
   }
 
@@ -186,6 +198,7 @@ class Prepared {
   Plan plan_;
   CpuPlan cpu_plan_;
   int64_t parts_ = 0;
+  bool summarised_ = false;
   WorkspaceLayout workspace_;
   std::size_t partials_ = 0, summaries_ = 0, scratch_ = 0;
 };

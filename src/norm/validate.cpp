@@ -129,8 +129,8 @@ const char* op_name(NormKind kind, bool backward) {
   return kind == NormKind::batch ? "batch_norm_backward" : "group_norm_backward";
 }
 
-Description validate(const Checker& check, const ConstTensorView& input,
-                     const NormOptions& options) {
+Description validate(const Checker& check, const ConstTensorView& input, const NormOptions& options,
+                     Batch batch) {
   check.view("input", input);
   check.require(is_floating(input.dtype),
                 "input must be float16, bfloat16, float32 or float64, got ", input.dtype);
@@ -139,7 +139,8 @@ Description validate(const Checker& check, const ConstTensorView& input,
   check_options(check, options, input.sizes[1]);
   Description description = describe(input, options);
   const Problem& problem = description.problem;
-  if (options.use_input_stats && options.kind != NormKind::group && problem.size() > 0) {
+  const bool needs_spread = options.use_input_stats && options.kind != NormKind::group;
+  if (needs_spread && batch == Batch::whole && problem.size() > 0) {
     check.require(problem.values_per_statistic() > 1, "input must have more than 1 ",
                   options.kind == NormKind::batch ? "value per channel" : "spatial element",
                   " when training, got the shape ", input.sizes);
@@ -147,9 +148,9 @@ Description validate(const Checker& check, const ConstTensorView& input,
   return description;
 }
 
-Description validate(const Checker& check, const NormForwardArgs& args,
-                     const NormOptions& options) {
-  Description description = validate(check, args.input, options);
+Description validate(const Checker& check, const NormForwardArgs& args, const NormOptions& options,
+                     Batch batch) {
+  Description description = validate(check, args.input, options, batch);
   const Companions with{check, args.input, description.problem, options};
   with.like_input("output", args.output);
   with.parameters(args);
@@ -164,9 +165,9 @@ Description validate(const Checker& check, const NormForwardArgs& args,
   return description;
 }
 
-Description validate(const Checker& check, const NormBackwardArgs& args,
-                     const NormOptions& options) {
-  Description description = validate(check, args.input, options);
+Description validate(const Checker& check, const NormBackwardArgs& args, const NormOptions& options,
+                     Batch batch) {
+  Description description = validate(check, args.input, options, batch);
   const Companions with{check, args.input, description.problem, options};
   with.like_input("grad_output", args.grad_output);
   with.parameters(args);

@@ -7,11 +7,15 @@ namespace ridgeline::norm {
 
 const char* op_name(NormKind kind, bool backward);
 
+/// A rank's part of a batch may be a single value.
+enum class Batch : std::uint8_t { whole, part };
+
 /// Each throws std::invalid_argument, or describes the problem.
-Description validate(const Checker& check, const ConstTensorView& input,
-                     const NormOptions& options);
-Description validate(const Checker& check, const NormForwardArgs& args, const NormOptions& options);
-Description validate(const Checker& check, const NormBackwardArgs& args,
-                     const NormOptions& options);
+Description validate(const Checker& check, const ConstTensorView& input, const NormOptions& options,
+                     Batch batch = Batch::whole);
+Description validate(const Checker& check, const NormForwardArgs& args, const NormOptions& options,
+                     Batch batch = Batch::whole);
+Description validate(const Checker& check, const NormBackwardArgs& args, const NormOptions& options,
+                     Batch batch = Batch::whole);
 
 }  // namespace ridgeline::norm

@@ -7,7 +7,7 @@ FetchContent_Declare(GTest
 FetchContent_MakeAvailable(GTest)
 
 add_executable(ridgeline_tests core_test.cpp cpu_test.cpp norm_test.cpp plan_test.cpp
-  sparse_plan_test.cpp sparse_test.cpp weight_norm_test.cpp)
+  sparse_plan_test.cpp sparse_test.cpp support_test.cpp sync_norm_test.cpp weight_norm_test.cpp)
 target_link_libraries(ridgeline_tests PRIVATE ridgeline_objects GTest::gtest_main
   $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 add_test(NAME unit COMMAND ridgeline_tests)
@@ -32,15 +32,15 @@ endif()
 
 add_subdirectory(simulator)
 
-add_executable(norm_example ${PROJECT_SOURCE_DIR}/examples/norm.cpp)
-target_link_libraries(norm_example PRIVATE ridgeline::ridgeline)
-add_test(NAME example COMMAND norm_example)
-set_tests_properties(example PROPERTIES PASS_REGULAR_EXPRESSION "^0.00 0.00 0.45 1.34 ")
+list(JOIN sanitizers " " flags)
+add_test(NAME package COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR}
+  -DEXAMPLES=${PROJECT_SOURCE_DIR}/examples/cpp -DGENERATOR=${CMAKE_GENERATOR}
+  -DCOMPILER=${CMAKE_CXX_COMPILER} -DFLAGS=${flags} -P ${CMAKE_CURRENT_SOURCE_DIR}/package_test.cmake)
 
-add_executable(profile_example ${PROJECT_SOURCE_DIR}/examples/profile.cpp)
-target_link_libraries(profile_example PRIVATE ridgeline::ridgeline)
-add_test(NAME profile_example COMMAND profile_example)
-set_tests_properties(profile_example PROPERTIES PASS_REGULAR_EXPRESSION " 3 .*profile.cpp:15")
+# Only so that the linter and the compiler's warnings see them.
+file(GLOB examples ${PROJECT_SOURCE_DIR}/examples/cpp/*.cpp)
+add_library(examples OBJECT ${examples})
+target_link_libraries(examples PRIVATE ridgeline::ridgeline)
 
 # The profiler alone, under ThreadSanitizer, and with made-up launches in place of CUPTI's.
 set(sources backward.cpp no_cupti.cpp profile.cpp recorder.cpp timeline.cpp)

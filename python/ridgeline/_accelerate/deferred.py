@@ -103,7 +103,7 @@ class PendingConvolution(Pending):
 
     def into(self, norm: FusedNorm) -> PendingNorm:
         layer, input = self.layer, self.input
-        if not norm._has_batch_axis(input):
+        if not norm._takes_input_bias(input):
             return PendingNorm(norm, self.run(""), None, None)
         if layer.transposed:
             sizes = (layer.stride, layer.padding, layer.output_padding)

@@ -20,6 +20,7 @@ Table = dict[str, tuple[str, Any]]
 
 NORMS: Table = {
     "timm.layers.norm_act.BatchNormAct2d": (f"{_BATCH_NORM} drop act", _DROP_AND_ACT),
+    "timm.layers.norm_act.SyncBatchNormAct": ("super forward hasattr drop act", _DROP_AND_ACT),
     "timm.layers.norm_act.GroupNormAct": (f"{_GROUP_NORM} drop act", _DROP_AND_ACT),
     "timm.layers.norm_act.GroupNorm1Act": (f"{_GROUP_NORM} drop act", _DROP_AND_ACT),
     "timm.layers.norm.GroupNorm": (_GROUP_NORM, ()),

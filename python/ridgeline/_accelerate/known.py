@@ -144,6 +144,8 @@ def may_overtake(callee: Any, layer: nn.Module) -> bool:
         return False
     if is_sequence(callee):
         return all(may_overtake(child, layer) for child in callee.children())
+    if isinstance(callee, nn.SyncBatchNorm) and isinstance(layer, nn.SyncBatchNorm):
+        return False  # all ranks must keep one order, though only some may have hooks
     if is_deferrable(callee):
         ours = [buffer for buffer in layer._buffers.values() if buffer is not None]
         shared = any(theirs is own for theirs in callee._buffers.values() for own in ours)

@@ -16,12 +16,15 @@ from ridgeline._norm.layer import FusedNorm
 _REPLACEMENTS: dict[type, type] = {
     getattr(nn, name): getattr(ridgeline.nn, name)
     for name in ridgeline.nn.__all__
-    if name.endswith(("1d", "2d", "3d", "GroupNorm"))
+    if name.endswith(("1d", "2d", "3d", "Norm"))
 }
 _ORIGINAL = "_ridgeline_swapped_from"
 # A subclass that defines one of these computes something else, or would collide with ours.
 _OWN_METHODS = ("_apply_instance_norm", "_handle_no_batch_input")
-_OUR_NAMES = ("activation", "negative_slope", "_normalise", "_fused", "_sightings", "_tail")
+_OUR_NAMES = (
+    *("activation", "negative_slope"),
+    *("_normalise", "_fused", "_running", "_sightings", "_tail"),
+)
 
 
 def is_norm(module: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Decides which of a model's normalised weights are computed together."""
 
 import inspect
+import itertools
 
 from torch import nn
 
@@ -30,19 +31,23 @@ def enrol(model: nn.Module) -> None:
         return dismiss(model)
     roster = vars(model).setdefault(ROSTER, Roster(sources, guards))
     roster.sources, roster.guards = sources, guards
+    for module in model.modules():
+        if any("checkpoint" in name.lower() for name in _names_in_methods(type(module))):
+            inside = (forms.sources(inner).values() for inner in module.modules())
+            roster.in_graph |= dict.fromkeys(itertools.chain(*inside), False)
     return install(model, [SCOPE])
 
 
-def _may_write_data(kind: type) -> bool:
-    """A write through `.data` leaves no trace, so code that might make one gets no batch."""
+def _names_in_methods(kind: type) -> set[str]:
     methods = (inspect.unwrap(getattr(kind, name)) for name in reachable_methods(kind))
-    return any("data" in m.__code__.co_names for m in methods if inspect.isfunction(m))
+    return {name for m in methods if inspect.isfunction(m) for name in m.__code__.co_names}
 
 
 def _collect(module: nn.Module, guards: list[Guard]) -> list[Source]:
     if EXCLUDED in vars(module):
         return []
-    if _may_write_data(type(module)):
+    # A write through `.data` leaves no trace, so code that might make one gets no batch.
+    if "data" in _names_in_methods(type(module)):
         return []
     sources = list(forms.sources(module).values())
     for child in module.children():

@@ -17,6 +17,7 @@ from ridgeline._bench import (
     profiler,
     scaling,
     sparse,
+    synchronised,
     weight_norms,
     xla,
     zoo,
@@ -39,7 +40,8 @@ def workloads(device: torch.device) -> list[Workload]:
     found: list[Workload] = [*norms.workloads(device), *host.WORKLOADS]
     found += [*weight_norms.workloads(device), *scaling.workloads(device)]
     found += [*sparse.workloads(device), *decoding.WORKLOADS, *profiler.WORKLOADS]
-    found += [*xla.workloads(device), *zoo.ARCHITECTURES, *models.WORKLOADS]
+    found += [*xla.workloads(device), *synchronised.workloads(device)]
+    found += [*zoo.ARCHITECTURES, *models.WORKLOADS]
     for package, pattern in _NEEDS.items():
         if importlib.util.find_spec(package) is None:
             for workload in [w for w in found if re.search(pattern, w.name)]:

@@ -16,7 +16,9 @@ norm_grad = ops.norm_grad.default
 INPUT, WEIGHT, BIAS, RESIDUAL, INPUT_BIAS, SLOPE = 1, 2, 4, 8, 16, 32
 
 
-def _save(ctx: Any, operands: Operands, results: list[Tensor], options: Options) -> None:
+def save_for_backward(
+    ctx: Any, operands: Operands, results: list[Tensor], options: Options
+) -> None:
     # The output is never saved, so callers may change it in place.
     input, weight, bias, residual, input_bias, slope = operands
     ctx.options = options
@@ -35,6 +37,14 @@ def _restrided(input: Tensor, strides: tuple[int, ...]) -> Tensor:
     return input.new_empty_strided(input.shape, strides).copy_(input)
 
 
+def saved_tensors(ctx: Any) -> list[Any]:
+    """The operands, the statistics and the mask."""
+    saved = list(ctx.saved_tensors)
+    if saved[-1] is not None and saved[0].stride() != ctx.strides:
+        saved[0] = _restrided(saved[0], ctx.strides)
+    return saved
+
+
 def _open_gates(input: Tensor, statistics: Tensor, mask: Tensor, options: Options) -> Tensor:
     """The mask as ones and zeros."""
     with torch.no_grad(), torch._C._DisableFuncTorch():
@@ -46,12 +56,9 @@ def _open_gates(input: Tensor, statistics: Tensor, mask: Tensor, options: Option
 
 def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     """The slope's gradient is by channel. Autograd sums it to the slope's shape, and casts it."""
-    input, *others, statistics, mask = ctx.saved_tensors
+    input, *others, statistics, mask = saved_tensors(ctx)
     options = ctx.options
     needs = ctx.needs_input_grad[:6]
-    if mask is not None and input.stride() != ctx.strides:
-        input = _restrided(input, ctx.strides)
-
     if needs_plain_backward(grad):
         gates = None if mask is None else _open_gates(input, statistics, mask, options)
         found = plain.gradients(grad, (input, *others), statistics, gates, options)
@@ -74,7 +81,7 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         operands, running, options = arguments[:6], arguments[6], arguments[7]
         results: list[Tensor] = norm_tracking(*operands, *running, *options, True)
-        _save(ctx, operands, results, options)
+        save_for_backward(ctx, operands, results, options)
         return results[0]
 
     @staticmethod
@@ -96,7 +103,7 @@ def _setup_compiled(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> 
         raise ValueError("norm: save must be true when a gradient is needed")
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    _save(ctx, inputs[:6], output, Options(*options))
+    save_for_backward(ctx, inputs[:6], output, Options(*options))
 
 
 def _backward_compiled(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:

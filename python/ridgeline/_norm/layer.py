@@ -90,6 +90,9 @@ class FusedNorm(nn.Module):
     def _has_batch_axis(self, input: Tensor) -> bool:
         return True
 
+    def _takes_input_bias(self, input: Tensor) -> bool:
+        return self._has_batch_axis(input)
+
     def _normalise(
         self, input: Tensor, input_bias: Tensor | None, residual: Tensor | None, then: Activation
     ) -> Tensor:
@@ -177,18 +180,18 @@ class FusedBatchNorm(FusedNorm, nn.modules.batchnorm._BatchNorm):
         super().__init__(*arguments, **newer)
         self._set_activation(activation, negative_slope)
 
+    def _running(self) -> Running:
+        if not self.training:
+            return Running(self.running_mean, self.running_var, None, 0.0)
+        if not self.track_running_stats:
+            return NOT_RUNNING
+        return Running(self.running_mean, self.running_var, self.num_batches_tracked, self.momentum)
+
     def _normalise(
         self, input: Tensor, input_bias: Tensor | None, residual: Tensor | None, then: Activation
     ) -> Tensor:
         self._check_input_dim(input)
-        if not self.training:
-            running = Running(self.running_mean, self.running_var, None, 0.0)
-        elif self.track_running_stats:
-            running = Running(
-                self.running_mean, self.running_var, self.num_batches_tracked, self.momentum
-            )
-        else:
-            running = NOT_RUNNING
+        running = self._running()
         use_input_stats = self.training or (running.mean is None and running.var is None)
         options = Options(BATCH, 1, use_input_stats, self.eps, then.code, then.negative_slope)
         return normalise(

@@ -11,7 +11,7 @@ from ridgeline._activation import activate
 from ridgeline._norm import plain
 from ridgeline._norm.autograd import eager_norm, norm_tracking
 from ridgeline._norm.options import BATCH, GROUP, Operands, Options, Running
-from ridgeline._norm.running import update, update_under_transform
+from ridgeline._norm.running import needs_plain_update, update, update_under_transform
 from ridgeline._torch import check_stand_ins, needs_grad, needs_plain_ops, ops, raise_clearly
 
 
@@ -26,9 +26,9 @@ def normalise(
     options: Options,
 ) -> Tensor:
     if options.kind == GROUP:
-        weight, bias = _under_autocast(weight, input), _under_autocast(bias, input)
+        weight, bias = under_autocast(weight, input), under_autocast(bias, input)
     if input_bias is not None or slope is not None:
-        input_bias, slope = _under_autocast(input_bias, input), _under_autocast(slope, input)
+        input_bias, slope = under_autocast(input_bias, input), under_autocast(slope, input)
         if options.kind == BATCH and _is_per_sample(input_bias, input):
             input, input_bias = _with_bias_added(input, input_bias), None
     operands = (input, weight, bias, residual, input_bias, slope)
@@ -41,9 +41,7 @@ def normalise(
         result = _without_mutation(operands, running, options)
     else:
         try:
-            # `model.type(dtype)` casts the counter too.
-            counts_in_floats = running.batches is not None and running.batches.dtype != torch.int64
-            if running.momentum is None or counts_in_floats:
+            if needs_plain_update(running):
                 result = _without_mutation(operands, running, options)
             elif needs_grad(operands):
                 result = eager_norm(*operands, running, options)
@@ -70,7 +68,7 @@ def _with_bias_added(input: Tensor, input_bias: Tensor) -> Tensor:
     return input + spread.to(input.dtype)
 
 
-def _under_autocast(parameter: Tensor | None, input: Tensor) -> Tensor | None:
+def under_autocast(parameter: Tensor | None, input: Tensor) -> Tensor | None:
     """Autocast lets PyTorch's layers mix 16-bit parameters with input of another dtype."""
     if (
         isinstance(parameter, Tensor)

@@ -7,6 +7,12 @@ from torch._C import _functorch
 from ridgeline._norm.options import Running
 
 
+def needs_plain_update(running: Running) -> bool:
+    # `model.type(dtype)` casts the counter too.
+    counts_in_floats = running.batches is not None and running.batches.dtype != torch.int64
+    return running.momentum is None or counts_in_floats
+
+
 def update(running: Running, mean: Tensor, var: Tensor, elements: int) -> None:
     """`mean` and the biased `var` are (samples, channels), taken over `elements` in all."""
     if running.mean is None or running.var is None or elements == 0:
@@ -22,6 +28,21 @@ def update(running: Running, mean: Tensor, var: Tensor, elements: int) -> None:
     with torch.no_grad():
         for old, new in ((running.mean, mean), (running.var, var * count / (count - 1))):
             old.copy_((1 - rate) * old.to(new.dtype) + rate * new.detach().mean(0))
+
+
+def update_from_shares(running: Running, statistics: Tensor, shares: Tensor) -> None:
+    """For synchronised batch norm, where only the device knows how many values there were."""
+    if running.mean is None or running.var is None or running.batches is None:
+        return
+    count = shares[:, 0].sum(0)
+    running.batches.add_(count.any())
+    rate: Tensor | float | None = running.momentum
+    if rate is None:
+        rate = running.batches.clamp(min=1).to(count.dtype).reciprocal()
+    rate = count.sign() * rate
+    mean, var = statistics[:, 0]
+    for old, new in ((running.mean, mean), (running.var, var * count / (count - 1).clamp(min=1))):
+        old.copy_(old.to(new.dtype).lerp(new, rate))
 
 
 def _untracked(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch._C._autograd import _top_saved_tensors_default_hooks
 from torch.compiler import is_compiling
 from torch.nn import Parameter
@@ -46,6 +46,8 @@ class Roster:
 
     def __init__(self, sources: list[Source], guards: list[Guard]) -> None:
         self.sources, self.guards = sources, guards
+        self.in_graph: dict[Source, bool] = {}
+        """Whether its layer has always run in the model's own graph, and not in a checkpoint."""
 
     def safe_sources(self) -> dict[Source, None]:
         if _every_module._global_forward_pre_hooks or _every_module._global_forward_hooks:
@@ -76,6 +78,12 @@ class _Scope:
         # They differ inside a checkpoint, whose recomputation will find no batch.
         self.saving_hooks = _top_saved_tensors_default_hooks(True)
         self.waiting = roster.safe_sources()
+        self.in_graph = None
+        # A reentrant checkpoint's parameters must not be in the batch's graph as well: the gradient
+        # hooks of DistributedDataParallel and its like would run twice.
+        if torch.is_grad_enabled() and distributed.is_available() and distributed.is_initialized():
+            self.in_graph = roster.in_graph
+            self.waiting = dict.fromkeys(filter(self.in_graph.get, self.waiting))
         self.ready: dict[Source, tuple[Any, ...]] = {}
 
     def compute_from(self, first: Source, grad: bool) -> None:
@@ -126,6 +134,8 @@ def batched_weight(source: Source) -> Tensor | None:
     if scope is None:
         return None
     grad = torch.is_grad_enabled()
+    if scope.in_graph is not None:
+        scope.in_graph[source] = grad and scope.in_graph.get(source, True)
     if grad and _top_saved_tensors_default_hooks(True) != scope.saving_hooks:
         return None
     if source in scope.waiting:
