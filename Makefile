@@ -20,7 +20,7 @@ TENSORFLOW_FLAGS = -std=c++20 -DNDEBUG -Iinclude -Ibindings \
 demo: build
 	ridgeline demo
 
-test: setup lint sanitize
+test: setup lint sanitize wheel
 	$(CTEST) build/main
 	$(PYTEST_TWICE)
 	$(PYTEST_TWICE) tests/jax

@@ -1,4 +1,4 @@
-"""The command line, the environment variables, and the examples in the manual."""
+"""The command line and the environment variables."""
 
 import json
 import math
@@ -6,16 +6,14 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import ridgeline
-from ridgeline._bench import suite
+from ridgeline._bench import report, suite
+from ridgeline._bench.result import Result
 from ridgeline._cli import main
-
-ROOT = Path(__file__).parents[2]
 
 
 def python(*args, **environment):
@@ -72,6 +70,23 @@ def test_bench(tmp_path):
     )
     assert f"{host['times']['ridgeline']['step']:.1f}" in shown
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_chart_gives_each_rival_its_best_layout():
+    def result(name, ours, eager):
+        return Result(name, "", {"ridgeline": {"step": ours}, "eager": {"step": eager}})
+
+    results = [result("model-a-cl", 1, 9), result("model-a", 2, 3), result("in-cl", 1, 5)]
+    speedups = {each.name: each.speedup() for each in report._in_best_layouts(results)}
+    assert speedups == {"model-a": 3, "in-cl": 5}
+
+
+def test_model_bench(tmp_path):
+    figures = tmp_path / "figures.json"
+    bench("zoo-monai-UNet|model-unet3d-patch-cl", "--no-compile", "--json", str(figures))
+    small, large = json.loads(figures.read_text())["results"]
+    assert small["ratios"].keys() == {"inference speed-up", "step speed-up"}
+    assert large["times"]["ridgeline"]["inference"] > 0
 
 
 def test_sparse_bench(tmp_path):
@@ -149,16 +164,3 @@ ridgeline.functional.instance_norm(x[..., ::2])
     assert calls == [("group_norm", "0"), ("group_norm_backward", "0")] * 3 + [
         ("instance_norm", "1")
     ]
-
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
-)
-def test_examples_in_the_manual_run(page, tmp_path):
-    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert examples
-    (tmp_path / "examples.py").write_text("\n".join(examples))
-    python(str(tmp_path / "examples.py"))

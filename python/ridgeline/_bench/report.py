@@ -83,10 +83,25 @@ def write_json(results: list[Result], device: torch.device, path: Path) -> None:
     path.write_text(json.dumps(document, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
+def _in_best_layouts(results: list[Result]) -> list[Result]:
+    """One result for a model, since its user is free to choose the layout."""
+    merged: dict[str, Result] = {}
+    for result in results:
+        name = result.name.removesuffix("-cl") if result.name.startswith("model-") else result.name
+        best = merged.setdefault(name, Result(name, result.table, {}))
+        for implementation, phases in result.times.items():
+            faster = implementation not in best.times or (
+                result.headline(implementation) < best.headline(implementation)
+            )
+            if faster:
+                best.times[implementation] = phases
+    return list(merged.values())
+
+
 def draw_chart(results: list[Result], device: torch.device, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    results = [result for result in results if EAGER in result.times]
+    results = [result for result in _in_best_layouts(results) if EAGER in result.times]
     figure = Figure(figsize=(8, 1.4 + 0.36 * len(results)), layout="constrained")
     axes = figure.add_subplot()
     for offset, name, colour in ((-0.2, OURS, "#1f6f8b"), (0.2, COMPILED, "#b8b8b8")):
@@ -95,12 +110,12 @@ def draw_chart(results: list[Result], device: torch.device, path: Path) -> None:
             speedups = [result.headline(EAGER) / result.headline(name) for _, result in shown]
             rows = [row + offset for row, _ in shown]
             bars = axes.barh(rows, speedups, 0.4, label=name, color=colour)
-            axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(results)), [result.name for result in results])
     axes.set_ylim(len(results) - 0.4, -0.6)
     axes.set_xlabel("speed-up over eager PyTorch")
     axes.set_title(device_name(device))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=110)
