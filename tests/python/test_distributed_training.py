@@ -205,6 +205,11 @@ def overflowing_gradients(device):
     assert all(tensor.isfinite().all() for tensor in models[1].state_dict().values())
 
 
+def with_an_exact_peer(device):
+    """On a GPU, PyTorch's weight norm kernel takes its root in float32 even for float64."""
+    torch._weight_norm = lambda v, g, dim: v * (g / torch.norm_except_dim(v, 2, dim))
+
+
 REPLICATED = [
     data_parallel,
     changing_graphs,
@@ -225,7 +230,7 @@ def test_on_the_cpu(ranks, tmp_path):
     ("ranks", "backend", "cases"), [(1, "nccl", REPLICATED + SHARDED), (2, "gloo", REPLICATED)]
 )
 def test_on_the_gpu(ranks, backend, cases, tmp_path):
-    run_on_ranks(ranks, backend, "cuda", tmp_path, cases)
+    run_on_ranks(ranks, backend, "cuda", tmp_path, [with_an_exact_peer, *cases])
 
 
 def test_the_example_learns():

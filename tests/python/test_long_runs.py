@@ -64,6 +64,10 @@ def test_memory_stays_flat_over_changing_shapes(device):
             model.zero_grad()
             model(x.requires_grad_()).sum().backward()
 
+    # Sparse backward is a dense product, and cuBLAS has a bounded cache of each shape's algorithm.
+    square = torch.ones(WIDTH, WIDTH, device=device)
+    for length in lengths:
+        square.new_ones((length % 3 + 1) * length, WIDTH) @ square
     run(lengths[:500])
     before = memory_in_use(device)
     run(lengths[500:])

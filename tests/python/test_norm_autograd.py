@@ -190,3 +190,14 @@ def test_what_is_saved(device, activation, tensors):
         assert saved == []
         norm(x, "batch", activation=activation, residual=residual)
     assert sum(saved) == tensors * x.nbytes + 2 * 4 * 4
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_the_mask_starts_clear_in_used_memory(device, offset):
+    for size in range(2, 34):
+        x = torch.randn(offset + size, device=device)[offset:].view(1, 1, size)
+        residual = torch.full_like(x, -9).requires_grad_()
+        used = [torch.full((128,), -1, dtype=torch.int32, device=device) for _ in range(16)]
+        del used
+        y = norm(x, "instance", residual=residual, activation="relu")
+        assert not torch.autograd.grad(y.sum(), residual)[0].any()

@@ -42,7 +42,8 @@ struct GpuRun {
       const Problem& problem = pass.problem;
       const int64_t bytes = mask_bytes(problem.size(), problem.dtype);
       const int64_t span = reads_columns() ? problem.slab_size() : int64_t{problem.run};
-      const bool strays = plan.strategy != Strategy::tile && span % plan.pack != 0;
+      const bool strays =
+          plan.pack == 1 || (plan.strategy != Strategy::tile && span % plan.pack != 0);
       if (pass.mask != nullptr && (strays || bytes * plan.pack != problem.size())) {
         launcher.fill(pass.mask, 0, bytes);
       }
