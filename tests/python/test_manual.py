@@ -1,5 +1,6 @@
 """The manual's examples run, and its links hold."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -17,6 +18,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_examples_in_the_manual_run(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert examples
+    for package in re.findall(r"^import (jax|tensorflow)\b", "".join(examples), re.M):
+        if importlib.util.find_spec(package) is None:
+            pytest.skip(f"needs {package}")
     (tmp_path / "examples.py").write_text("\n".join(examples))
     done = subprocess.run([sys.executable, "examples.py"], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
