@@ -104,14 +104,14 @@ def test_absorbed_biases_and_foreign_layers_compile(device):
     layers = pytest.importorskip("timm.layers")
     plain = nn.Sequential(
         *(nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4), nn.PReLU()),
-        *(nn.ConvTranspose2d(4, 4, 2), layers.BatchNormAct2d(4, act_layer=nn.Hardswish)),
+        *(nn.ConvTranspose2d(4, 4, 2), layers.BatchNormAct2d(4, act_layer=nn.ReLU6)),
     ).to(device, torch.float64)
     counter = CompileCounterWithBackend("aot_eager")
     fast = ridgeline.accelerate(copy.deepcopy(plain))
     x = torch.randn(2, 4, 5, 5, dtype=torch.float64, device=device, requires_grad=True)
     assert_same_step(torch.compile(fast, backend=counter, fullgraph=True), plain, x)
     calls = [(args[4] is not None, NAMES[args[12]]) for args in norm_calls(counter.graphs[0])]
-    assert calls == [(True, "prelu"), (True, "hardswish")]
+    assert calls == [(True, "prelu"), (True, "relu6")]
 
 
 def test_compiled_model_notices_a_replaced_activation():
