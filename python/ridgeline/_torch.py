@@ -8,6 +8,7 @@ from ridgeline._library import library_path
 
 try:
     import torch
+    from torch.autograd import forward_ad
 except ModuleNotFoundError as missing:
     raise ImportError(
         "This part of Ridgeline needs PyTorch: pip install 'ridgeline[torch]'"
@@ -37,8 +38,8 @@ def needs_plain_ops() -> bool:
     """Whether torch.func, forward-mode autograd or the TorchScript tracer is at work."""
     return (
         torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch.jit._trace.is_tracing()
+        or forward_ad._current_level >= 0
+        or torch._C._get_tracing_state() is not None
     )
 
 

@@ -15,10 +15,10 @@ EXCLUDED = "_ridgeline_excluded"
 WAS_HOOKED = "_ridgeline_was_hooked"
 OPEN_FORWARD = "_ridgeline_open_forward"
 
-_CONVOLUTIONS = frozenset(
+CONVOLUTIONS = frozenset(
     {nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d}
 )
-_READERS = _CONVOLUTIONS | {
+_READERS = CONVOLUTIONS | {
     *(nn.Linear, nn.Identity, nn.Upsample),
     *(nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
 }
@@ -64,23 +64,25 @@ def _counts_as_hooked(module: nn.Module) -> bool:
         return is_hooked(module)
     if is_hooked(module):
         module.__dict__[WAS_HOOKED] = True
-    elif WAS_HOOKED in module.__dict__ and torch._C._current_graph_task_id() == -1:
+    elif torch._C._current_graph_task_id() == -1:
         module.__dict__.pop(WAS_HOOKED, None)
     return WAS_HOOKED in module.__dict__
 
 
 def _calls_only_forward(module: nn.Module) -> bool:
+    own = module.__dict__
     return (
-        not _counts_as_hooked(module)
+        not ((is_hooked(module) or WAS_HOOKED in own) and _counts_as_hooked(module))
         and module._compiled_call_impl is None
         and type(module).__call__ is nn.Module.__call__
-        and EXCLUDED not in module.__dict__
+        and EXCLUDED not in own
     )
 
 
 def _is_stock(module: nn.Module) -> bool:
     kind = type(module)
-    patched = "forward" in module.__dict__ or kind.forward is not _FORWARDS.get(kind, kind.forward)
+    forward = kind.forward
+    patched = "forward" in module.__dict__ or forward is not _FORWARDS.get(kind, forward)
     return not patched and _calls_only_forward(module)
 
 
@@ -95,7 +97,7 @@ def is_deferrable(callee: Any) -> bool:
 
 def is_biased_convolution(callee: Any) -> bool:
     return (
-        type(callee) in _CONVOLUTIONS
+        type(callee) in CONVOLUTIONS
         and type(callee._parameters.get("bias")) in (nn.Parameter, torch.Tensor)
         and _is_stock(callee)
     )

@@ -49,10 +49,11 @@ def call(callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
     elif not isinstance(value, Tensor):
         return callee(value)
 
+    if type(callee) in known.CONVOLUTIONS:
+        waits = known.is_biased_convolution(callee) and value.dim() == len(callee.kernel_size) + 2
+        return PendingConvolution(callee, value, None) if waits else callee(value)
     if known.is_deferrable(callee):
         return through_tail(PendingNorm(callee, value, None, None))
-    if known.is_biased_convolution(callee) and value.dim() == len(callee.kernel_size) + 2:
-        return PendingConvolution(callee, value, None)
     if known.is_sequence(callee):
         return _through(callee, value)
     forward = known.open_forward(callee)

@@ -71,6 +71,8 @@ def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
         found = norm_grad(grad, input, *others, statistics, mask, *options, wanted)
     except RuntimeError as error:
         raise_clearly(error)
+    if wanted == INPUT | WEIGHT | BIAS and not passes_through:
+        return [*found, None, None, None]
     if passes_through:
         found.insert(sum(needs[:3]), grad)
     return [found.pop(0) if need else None for need in needs]
