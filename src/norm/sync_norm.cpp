@@ -86,6 +86,7 @@ class SyncCall {
         check_{kOp, args.input.device},
         description_(validate_call(check_, args, options, exchange)),
         staged_(for_stage(args, exchange)),
+        // NOLINTNEXTLINE(clang-analyzer-optin.*): it loses track of a constructor this large
         prepared_(check_, description_, staged_, options, Scaling::deviation,
                   exchange.stage == SyncStage::share ? Work::sums : Work::apply) {}
 
@@ -113,6 +114,7 @@ class SyncCall {
       return prepared_.run(context);
     }
     prepared_.run(context);
+    // NOLINTNEXTLINE(misc-const-correctness): backward writes to it
     Offer<A> offer{shares, description_.problem.size() / std::max<int64_t>(channels(), 1)};
     if constexpr (kBackward) {
       offer.grad_bias = table_of(args_.grad_bias);
