@@ -1,7 +1,7 @@
 # Each target does all the set-up it needs, in .venv and build/.
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
-INSTALL := .venv/bin/python -m pip install --quiet
+INSTALL := .venv/bin/python -m pip install --quiet --no-compile
 CTEST := ctest --output-on-failure --parallel 2 --test-dir
 # Threads that spin while they wait would take the other process's time.
 PYTEST_TWICE := OMP_WAIT_POLICY=passive pytest --numprocesses 2
