@@ -83,7 +83,7 @@ def test_the_chart_gives_each_rival_its_best_layout():
 
 def test_model_bench(tmp_path):
     figures = tmp_path / "figures.json"
-    bench("zoo-monai-UNet|model-unet3d-patch-cl", "--no-compile", "--json", str(figures))
+    bench("zoo-transformers-ResNet|model-unet3d-patch-cl", "--no-compile", "--json", str(figures))
     small, large = json.loads(figures.read_text())["results"]
     assert small["ratios"].keys() == {"inference speed-up", "step speed-up"}
     assert large["times"]["ridgeline"]["inference"] > 0
@@ -102,7 +102,11 @@ def test_sparse_bench(tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the benchmark would choose the GPU")
 def test_cpu_bench(tmp_path):
-    shapes = [w for w in suite.workloads(torch.device("cpu")) if hasattr(w, "shape")]
+    shapes = [
+        w
+        for w in suite.workloads(torch.device("cpu"))
+        if hasattr(w, "dtype") and hasattr(w, "shape")
+    ]
     assert len(shapes) == 74
     assert all(10e6 <= math.prod(w.shape) * w.dtype.itemsize <= 100e6 for w in shapes)
 
