@@ -91,7 +91,7 @@ def test_model_bench(tmp_path):
 
 def test_sparse_bench(tmp_path):
     figures = tmp_path / "figures.json"
-    workloads = r"sparse-(int8-(8192x4096|4096x4096)-16|eager|decode-bf16)$"
+    workloads = r"sparse-((f32-8192x4096|int8-4096x4096)-16|eager|decode-bf16)$"
     bench(workloads, "--json", str(figures))
     results = json.loads(figures.read_text())["results"]
     assert len(results) == 3
