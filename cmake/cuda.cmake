@@ -42,7 +42,6 @@ set_target_properties(ridgeline_objects PROPERTIES CUDA_ARCHITECTURES "${CMAKE_C
 target_compile_definitions(ridgeline_objects
   PUBLIC RIDGELINE_HAS_CUDA=1
   PRIVATE RIDGELINE_GPU_TARGETS="${targets}")
-# CMake 3.25 does not know CUDA_STANDARD 20.
 target_compile_options(ridgeline_objects PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr;--compress-mode=size>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--compress-mode=size>")
 target_link_libraries(ridgeline_objects PUBLIC CUDA::cudart_static)
