@@ -60,6 +60,7 @@ def test_demo(capsys):
 
 
 def test_bench(tmp_path):
+    pytest.importorskip("matplotlib")
     figures, chart = tmp_path / "figures.json", tmp_path / "chart.png"
     arguments = ["--no-compile", "--json", str(figures), "--plot", str(chart)]
     shown = bench("28(-cl-eval|-eval-cl-f32)$|host-bn$", *arguments)
@@ -121,6 +122,7 @@ def test_cpu_bench(tmp_path):
 
 
 def test_jax_bench(tmp_path):
+    pytest.importorskip("jax")
     figures = tmp_path / "figures.json"
     bench("^jax-in-unet3d-32-cl(-f32)?$", "--no-compile", "--json", str(figures))
     (result,) = json.loads(figures.read_text())["results"]
@@ -132,6 +134,7 @@ def test_jax_bench(tmp_path):
 
 
 def test_profiler_bench(tmp_path):
+    pytest.importorskip("line_profiler")
     figures = tmp_path / "figures.json"
     bench("^profiler", "--no-compile", "--json", str(figures))
     lines, training = json.loads(figures.read_text())["results"]
