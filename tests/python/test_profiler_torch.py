@@ -1,6 +1,7 @@
 """Backward time, hints and compiled code, on either device, and `compat.ScriptProfile`."""
 
 import copy
+import gc
 import re
 import resource
 import time
@@ -102,13 +103,26 @@ def test_a_graph_from_several_threads_gets_a_warning():
     assert row(profile, "torch.autograd.backward").backward_ns >= 440 * MS
 
 
-def test_a_graph_too_long_to_remember_gets_a_warning():
-    y = torch.ones(1, requires_grad=True)
+def test_a_graph_too_old_to_remember_gets_a_warning():
+    x = torch.ones(1, requires_grad=True)
+    with LineProfile() as profile:
+        y = x.neg()
+        for _ in range(70_000):
+            x.neg()
+        y.backward()
+    assert "too old" in profile.report().warnings[0]
+
+
+def test_a_very_deep_graph_gets_a_warning_and_can_be_freed():
+    y = x = torch.ones(1, requires_grad=True)
     with LineProfile() as profile:
         for _ in range(70_000):
             y = y.neg()
         y.backward()
-    assert "too long" in profile.report().warnings[0]
+    del y
+    gc.collect()
+    assert x.grad == 1
+    assert "too deep" in profile.report().warnings[0]
 
 
 def test_a_failed_backward_pass_leaves_nothing_behind():

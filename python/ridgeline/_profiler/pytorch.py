@@ -1,6 +1,7 @@
 """Watches a few of PyTorch's functions: for backward passes, and for layers to give hints on."""
 
 import contextlib
+import heapq
 import importlib
 import sys
 from collections.abc import Callable
@@ -11,6 +12,9 @@ from ridgeline._profiler.native import native
 
 _AUTOGRAD = "torch.autograd.graph"
 _UNNUMBERED = 2**64 - 1
+# PyTorch 2.16 frees a chain of nodes that Python has seen by recursion. 70,000 overflow the stack.
+_MOST_DEPTH = 20_000
+_TOO_DEEP = "Some backward time is on the wrong lines: a graph was too deep to follow"
 _NEVER, _AT_FIRST, _ALWAYS = range(3)  # as in the native tracer
 _WATCHED = {
     (_AUTOGRAD, "_engine_run_backward"): _ALWAYS,
@@ -26,18 +30,32 @@ def _first_argument(frame: FrameType) -> Any:
     return frame.f_locals[frame.f_code.co_varnames[0]]
 
 
-def _nodes_behind(outputs: Any) -> dict[Any, int]:
-    """With their numbers. One without, which adds into `.grad`, goes with the node before it."""
+def _nodes_behind(outputs: Any) -> tuple[dict[Any, int], bool]:
+    """With their numbers, and whether that is all of them.
+
+    One without a number, which adds into `.grad`, goes with the node before it.
+    """
     numbers: dict[Any, int] = {}
-    edges = [(out.grad_fn if hasattr(out, "grad_fn") else out.node, 0) for out in outputs]
-    while edges:
-        node = edges.pop()[0]
-        if node is None or node in numbers:
-            continue
-        if (number := node._sequence_nr()) != _UNNUMBERED:
-            numbers[node] = number
-        edges += node.next_functions
-    return numbers
+    depths: dict[Any, int] = {}
+    # The latest first, so that a node's longest path is known when its turn comes.
+    waiting: list[tuple[int, int, Any]] = []
+
+    def reach(node: Any, depth: int) -> None:
+        if node in depths:
+            depths[node] = max(depths[node], depth)
+        elif node is not None and (number := node._sequence_nr()) != _UNNUMBERED:
+            numbers[node], depths[node] = number, depth
+            heapq.heappush(waiting, (-number, len(depths), node))
+
+    for out in outputs:
+        reach(out.grad_fn if hasattr(out, "grad_fn") else out.node, 0)
+    while waiting:
+        node = heapq.heappop(waiting)[-1]
+        if depths[node] >= _MOST_DEPTH:
+            return numbers, False
+        for earlier, _ in node.next_functions:
+            reach(earlier, depths[node] + 1)
+    return numbers, True
 
 
 def _is_compiling() -> bool:
@@ -100,7 +118,9 @@ class Watcher:
         """A backward pass is about to run."""
         if _is_compiling():
             return
-        nodes = _nodes_behind(_first_argument(frame))
+        nodes, complete = _nodes_behind(_first_argument(frame))
+        if not complete and _TOO_DEEP not in self.warnings:
+            self.warnings.append(_TOO_DEEP)
         run, hooks = native.begin_backward(self._tracer, list(nodes.values()))
         handles = [node.register_prehook(hook) for node, hook in zip(nodes, hooks, strict=True)]
         self._passes[frame] = run, handles
