@@ -259,6 +259,8 @@ def repeated(x: torch.Tensor) -> torch.Tensor:
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 @pytest.mark.parametrize("scripted", [False, True])
 def test_script_profile(scripted):
+    if scripted and not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
     function = torch.jit.script(repeated) if scripted else repeated
     profile = ScriptProfile()
     profile.enable()

@@ -171,6 +171,7 @@ def test_an_exported_program_checks_the_packing_version(strict, device):
         program(x)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 def test_tracing_keeps_the_kernel():
     model, x = two_layers("cpu"), torch.randn(3, 16)
     traced = torch.jit.trace(model, x)
