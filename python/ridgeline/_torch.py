@@ -18,7 +18,7 @@ if tuple(int(part) for part in torch.__version__.split(".")[:2]) < (2, 10):
     raise ImportError(f"Ridgeline needs PyTorch 2.10 or later, found {torch.__version__}")
 torch.ops.load_library(str(library_path("torch")))
 
-_BAD_ARGUMENT = re.compile(r"(\w+_)?norm(_backward)?: |sparse_\w+: |RIDGELINE_PLAN ")
+_BAD_ARGUMENT = re.compile(r"(\w+_)?norm(_backward)?: |sparse_\w+: |RIDGELINE_(PLAN|CPU_ISA)")
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
