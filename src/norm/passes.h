@@ -30,10 +30,14 @@ RIDGELINE_INLINE A inverse_deviation(const Call& call, A variance) {
 /// Backward recomputes the activation's input from these, so both passes must get the same bits.
 template <class A>
 RIDGELINE_INLINE Coefficients<A> normalising(const Call& call, Cell cell, A mean, A variance) {
+  // Most calls have neither, and even an absent table costs a GPU two dozen instructions.
+  A input_bias = 0, slope = static_cast<A>(call.negative_slope);
+  if (call.input_bias || call.slope) {
+    input_bias = call.input_bias.get<A>(cell.sample, cell.channel);
+    slope = call.slope.get<A>(0, cell.channel, slope);
+  }
   const A weight = call.weight.get<A>(cell.sample, cell.channel, 1);
   const A bias = call.bias.get<A>(cell.sample, cell.channel);
-  const A input_bias = call.input_bias.get<A>(cell.sample, cell.channel);
-  const A slope = call.slope.get<A>(0, cell.channel, static_cast<A>(call.negative_slope));
   return {mean - input_bias, weight * inverse_deviation(call, variance), bias, slope, 0, 0};
 }
 
@@ -52,6 +56,8 @@ struct ForwardPass : ForwardCall {
   };
 
   RIDGELINE_INLINE Coefficients<A> prior(Cell /*cell*/) const { return {}; }
+
+  RIDGELINE_INLINE bool needs_weighing() const { return static_cast<bool>(input_bias); }
 
   RIDGELINE_INLINE Total weigh(Total total, Cell cell) const {
     total.mean += input_bias.get<A>(cell.sample, cell.channel);
@@ -73,9 +79,9 @@ struct ForwardPass : ForwardCall {
 
   RIDGELINE_INLINE Summary published(Cell cell) const {
     const int64_t group = problem.group_of(cell);
-    const Table& centres = frozen ? running_mean : mean;
-    const Table& spreads = frozen ? running_var : variance;
-    return {centres.get<A>(cell.sample, group), spreads.get<A>(cell.sample, group)};
+    // Choosing a table and then reading it would make the GPU wait for one load after another.
+    if (frozen) return {running_mean.get<A>(0, group), running_var.get<A>(0, group)};
+    return {mean ? mean.at<A>(cell.sample, group) : 0, variance.at<A>(cell.sample, group)};
   }
 
   RIDGELINE_INLINE Coefficients<A> coefficients(Summary summary, Cell cell) const {
@@ -145,6 +151,8 @@ struct BackwardPass : BackwardCall {
     return normalising(*this, cell, mean ? mean.at<A>(cell.sample, group) : 0,
                        variance.at<A>(cell.sample, group));
   }
+
+  static RIDGELINE_INLINE bool needs_weighing() { return true; }
 
   RIDGELINE_INLINE Total weigh(Total total, Cell cell) const {
     const A factor = weight.get<A>(cell.sample, cell.channel, 1);

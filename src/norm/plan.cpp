@@ -133,13 +133,15 @@ struct Planner {
     split.rows.lanes =
         power_of_two_within(split.tile_bytes / tuning.resident_thread_bytes, kWarp, kThreads);
     split.blocks = problem.statistics();
-    // A block for a short run pays only while it saves launches on a small tensor.
-    const bool pays = split.tile_bytes >= tuning.resident_min_bytes || split.blocks <= 4 * wave();
+    // Finishing, like a block for a short run, pays only while it saves launches on a small tensor.
+    const bool small = split.blocks <= 4 * wave();
+    split.finishes = backward && small && problem.samples == 1;
+    const bool pays = split.tile_bytes >= tuning.resident_min_bytes || small;
     return pays || forces(Strategy::resident) ? std::optional(split) : std::nullopt;
   }
 
   std::optional<ResidentSplit> pipeline() const {
-    constexpr int kReservedBytes = 3584;  // by the driver, and for the kernel's static arrays
+    constexpr int kReservedBytes = 1024 + kPipelineDeskBytes;  // the first by the driver
     ResidentSplit split = resident_pieces(tuning.pipeline_tile_bytes);
     const int64_t pieces = problem.statistics() * split.team;
     split.rows.lanes =

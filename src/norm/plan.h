@@ -9,6 +9,9 @@
 
 namespace ridgeline::norm {
 
+/// The pipeline's shared memory, beside its tiles.
+inline constexpr int kPipelineDeskBytes = 2560;
+
 /// A statistic's values wait in shared memory, as a team of pieces.
 struct ResidentSplit {
   RowSplit rows;
@@ -18,6 +21,8 @@ struct ResidentSplit {
   int slots = 1;  // tiles per block
   /// A team of several takes the pipeline. These count its steps, which are a piece per block.
   int lag = 0, prefetch_steps = 0;
+  /// With one sample, a block has all that its channel's gradients sum over, and writes them.
+  bool finishes = false;
 };
 
 /// How a call runs on a GPU. The members of other strategies are unused, except that `resident`

@@ -52,6 +52,17 @@ TEST(Plan, StrategyFollowsLayoutSizeAndCard) {
             Strategy::columns);
 }
 
+TEST(Plan, BackwardOfOneSmallSampleTakesOneLaunch) {
+  const auto finishes = [](const Dims& sizes, Stages stages) {
+    const Problem problem = problem_of(NormKind::instance, sizes, {0, 1, 2});
+    return make_plan(problem, stages, true, h100(), {}).resident.finishes;
+  };
+  EXPECT_TRUE(finishes({1, 64, 784}, kBackward));
+  EXPECT_FALSE(finishes({1, 64, 784}, kForward));
+  EXPECT_FALSE(finishes({2, 64, 784}, kBackward));
+  EXPECT_FALSE(finishes({1, 64, 1 << 21}, kBackward));
+}
+
 TEST(Plan, OddSizesKeepFullPacks) {
   for (const AxisOrder& order : {AxisOrder{0, 1, 2}, AxisOrder{0, 2, 1}}) {
     const Problem problem = problem_of(NormKind::instance, {5, 3, 24001}, order);

@@ -58,6 +58,21 @@ def test_only_a_small_gradient(planned_device, kind, wanted):
         case.check(planned_device, in_layout(layout))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_sample(planned_device, kind):
+    """Its backward may write the parameters' gradients from the one kernel."""
+    style = "shared" if kind == "batch" else "style"
+    for options, length in itertools.product(
+        (
+            {"activation": "relu", "residual": True},
+            {"activation": "silu", "parameters": (style, "shared"), "input_bias": style},
+            {"activation": "leaky_relu", "slopes": (6,), "input_bias": "shared"},
+        ),
+        (49, 3136),
+    ):
+        Case(kind, (1, 6, length), torch.float32, 6, **options).check(planned_device)
+
+
 def test_style_with_running_statistics(planned_device):
     case = Case("instance", (3, 8, 20), training=False, parameters=("style", "style"))
     case.check(planned_device)

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/reduce.cuh"
+#include "norm/cuda/column_coefficients.cuh"
 #include "norm/cuda/walk.cuh"
 
 namespace ridgeline::norm {
@@ -13,6 +14,7 @@ class ColumnTile {
   using Pass = typename E::Pass;
   using A = typename Pass::Real;
   using Total = typename Pass::Total;
+  using Shared = ColumnCoefficients<Pass, V>;
   static constexpr int kMaxColumns = kMaxTilePacks * V;
   static_assert(kMaxColumns <= kThreads, "a thread per column");
 
@@ -61,7 +63,7 @@ class ColumnTile {
     });
     Total total = gather(tally);
     for_each_stray([&](int64_t at) {
-      const auto prior = Pass::kBackward ? by_column()[slot_of_column()] : Coefficients<A>{};
+      const auto prior = Pass::kBackward ? own_coefficients() : Coefficients<A>{};
       total = merge(total, total_of_stray(elements_, prior, at));
     });
     return total;
@@ -76,8 +78,7 @@ class ColumnTile {
       prepare();
       spread(coefficients, lanes);
     });
-    for_each_stray(
-        [&](int64_t at) { apply_to_stray(elements_, by_column()[slot_of_column()], at); });
+    for_each_stray([&](int64_t at) { apply_to_stray(elements_, own_coefficients(), at); });
   }
 
  private:
@@ -113,21 +114,16 @@ class ColumnTile {
     }
   }
 
-  // Indexed [lane][pack], so that a warp reads one lane without bank conflicts.
-  static __device__ __forceinline__ Coefficients<A>* by_column() {
-    __shared__ Coefficients<A> coefficients[kMaxColumns];
-    return coefficients;
-  }
-  __device__ __forceinline__ int slot_of_column() const {
-    return threadIdx.x % V * kMaxTilePacks + threadIdx.x / V;
+  __device__ __forceinline__ Coefficients<A> own_coefficients() const {
+    return Shared::get(threadIdx.x / V, threadIdx.x % V);
   }
 
   // From the threads that look after the columns to those that stream them.
   template <class Get>
   __device__ __forceinline__ void spread(const Get& get, Coefficients<A> (&lanes)[V]) const {
-    if (has_column()) by_column()[slot_of_column()] = get();
+    if (has_column()) Shared::set(threadIdx.x / V, threadIdx.x % V, get());
     __syncthreads();
-    for (int i = 0; i < V; ++i) lanes[i] = by_column()[i * kMaxTilePacks + pack_column()];
+    for (int i = 0; i < V; ++i) lanes[i] = Shared::get(pack_column(), i);
   }
 
   // The other way. As many threads as the block can spare merge a column's rows.

@@ -49,7 +49,11 @@ __global__ void __launch_bounds__(kThreads)
   if (merges) {
     const StatisticParts parts(pass, job);
     cuda::wait_for_previous_kernel();
-    const auto total = reduce_terms(jobs.lanes, busy ? parts.count() : 0, parts);
+    // The next kernel waits for this one, so even a few instructions a part would show.
+    const int64_t terms = busy ? parts.count() : 0;
+    const auto as_it_is = [&](int64_t part) { return parts.totals[part]; };
+    const auto total = pass.needs_weighing() ? reduce_terms(jobs.lanes, terms, parts)
+                                             : reduce_terms(jobs.lanes, terms, as_it_is);
     if (leads) pass.publish(pass.conclude(total, parts.first), parts.first);
   } else {
     cuda::wait_for_previous_kernel();

@@ -169,6 +169,7 @@ __global__ void __launch_bounds__(kPipelineLanes + kMaxSlots * cuda::kWarp, 1)
     normalise_in_pipeline(const __grid_constant__ Pass pass,
                           const __grid_constant__ ResidentSplit split, int64_t pieces) {
   __shared__ typename Pipeline<E>::Desk desks[kMaxSlots];
+  static_assert(sizeof(desks) <= kPipelineDeskBytes);
   cuda::allow_next_kernel();
   const Pipeline<E> pipeline{pass, split, pieces, desks};
   pipeline.open();

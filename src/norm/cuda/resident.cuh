@@ -8,7 +8,8 @@ namespace ridgeline::norm {
 
 template <class E, class Pass = typename E::Pass>
 __global__ void __launch_bounds__(kThreads, 4)
-    normalise_run(const __grid_constant__ Pass pass, const __grid_constant__ RowSplit split) {
+    normalise_run(const __grid_constant__ Pass pass, const __grid_constant__ RowSplit split,
+                  bool finishes) {
   using Total = typename Pass::Total;
   __shared__ Coefficients<float> coefficients;
   cuda::allow_next_kernel();
@@ -33,6 +34,13 @@ __global__ void __launch_bounds__(kThreads, 4)
   __syncthreads();
   tile.apply_and_refill(Extent::of(piece), coefficients, {});
   if (stray.present) apply_to_stray(elements, coefficients, stray.at);
+
+  if (Pass::kBackward && finishes && threadIdx.x == 0) {
+#pragma unroll 1
+    for (int64_t job = blockIdx.x; job < pass.finish_jobs(); job += gridDim.x) {
+      pass.finish(job, pass.finish_term(job, 0));
+    }
+  }
 }
 
 }  // namespace ridgeline::norm

@@ -27,7 +27,7 @@ struct GpuRun {
     } else {
       with_fusion(pass, [&]<class Fusion>(Fusion) {
         using E = Elements<T, Pass, Fusion>;
-        if (run_in_one_kernel<E>()) return merge(false, true);
+        if (run_in_one_kernel<E>()) return merge(false, !plan.resident.finishes);
         run_in_stages<E, kFullPack<T>>();
       });
     }
@@ -65,7 +65,7 @@ struct GpuRun {
     pass.parts = split.rows.parts(pass.problem);
     if (split.team == 1) {
       launcher.launch(normalise_run<E>, {split.blocks, split.rows.lanes, split.tile_bytes}, pass,
-                      split.rows);
+                      split.rows, split.finishes);
       return true;
     }
     const int64_t pieces = pass.problem.cells() * pass.parts;
