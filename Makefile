@@ -1,6 +1,8 @@
 # Each target does all the set-up it needs, in .venv and build/.
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
+# Packages are compiled as they are first imported. Without a cache, each `import torch` takes 4 s.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := .venv/bin/python -m pip install --quiet --no-compile
 CTEST := ctest --output-on-failure --parallel 2 --test-dir
 # Threads that spin while they wait would take the other process's time.
