@@ -15,7 +15,7 @@ from ridgeline._accelerate import accelerate
 from ridgeline._bench import timing
 from ridgeline._bench.result import EAGER, OURS, Result
 
-_TURNS, _CALLS_A_TURN = 5, 3
+_TURNS, _CALLS_A_TURN = 15, 3
 
 
 @dataclasses.dataclass(frozen=True)
