@@ -10,11 +10,15 @@ install(TARGETS ridgeline DESTINATION ridgeline/_lib)
 add_binding(ridgeline_python python/info.cpp)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+function(use_python binding)
+  target_link_libraries(${binding} PRIVATE Python::Module ${CMAKE_DL_LIBS})
+  # The stable ABI of Python 3.11.
+  target_compile_definitions(${binding} PRIVATE Py_LIMITED_API=0x030b0000)
+endfunction()
+
 add_binding(ridgeline_profiler python/profiler.cpp python/tracer.cpp)
+use_python(ridgeline_profiler)
 target_include_directories(ridgeline_profiler PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(ridgeline_profiler PRIVATE Python::Module ${CMAKE_DL_LIBS})
-# The stable ABI of Python 3.11.
-target_compile_definitions(ridgeline_profiler PRIVATE Py_LIMITED_API=0x030b0000)
 
 # Without importing the package, which takes seconds.
 function(find_python_package name)
@@ -27,11 +31,14 @@ endfunction()
 
 find_python_package(torch)
 if(EXISTS "${torch_root}/include/torch/csrc/stable/c/shim.h")
-  add_binding(ridgeline_torch torch/norm.cpp torch/sparse.cpp torch/tensors.cpp torch/weight_norm.cpp)
+  add_binding(ridgeline_torch torch/direct.cpp torch/modules.cpp torch/norm.cpp torch/sparse.cpp
+    torch/tensors.cpp torch/weight_norm.cpp)
+  use_python(ridgeline_torch)
+  target_include_directories(ridgeline_torch PRIVATE .)
   target_include_directories(ridgeline_torch SYSTEM PRIVATE ${torch_root}/include)
   # The stable ABI of PyTorch 2.10.
   target_compile_definitions(ridgeline_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-  target_link_libraries(ridgeline_torch PRIVATE ${torch_root}/lib/libtorch_cpu.so ${CMAKE_DL_LIBS})
+  target_link_libraries(ridgeline_torch PRIVATE ${torch_root}/lib/libtorch_cpu.so)
 else()
   message(WARNING "Skipping the PyTorch binding: it needs the headers of PyTorch 2.10 or later.")
 endif()

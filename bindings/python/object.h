@@ -52,6 +52,12 @@ inline std::int64_t to_integer(PyObject* object) {
   return value;
 }
 
+inline double to_real(PyObject* object) {
+  const double value = PyFloat_AsDouble(object);
+  if (value == -1 && PyErr_Occurred() != nullptr) throw Raised{};
+  return value;
+}
+
 /// In the encoding of file names, which loses no byte.
 inline std::string to_string(PyObject* text) {
   return PyBytes_AsString(Ref(PyUnicode_EncodeFSDefault(text)).get());

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "direct.h"
 #include "realign.h"
 #include "ridgeline/sync_norm.h"
 #include "tensors.h"
@@ -234,3 +235,18 @@ STABLE_TORCH_LIBRARY_IMPL(ridgeline, CPU, library) { implement_all(library); }
 STABLE_TORCH_LIBRARY_IMPL(ridgeline, CUDA, library) { implement_all(library); }
 
 }  // namespace ridgeline::pytorch
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+PyMODINIT_FUNC PyInit_direct() try {
+  using namespace ridgeline::pytorch;
+  using ridgeline::python::function;
+  static PyMethodDef functions[] = {
+      function<Direct<OpsOf<forward>::whole>::in_place_of>("norm_tracking"),
+      function<Direct<OpsOf<backward>::whole>::in_place_of>("norm_grad"),
+      {}};
+  static PyModuleDef module{PyModuleDef_HEAD_INIT, "direct", nullptr, -1, functions};
+  prepare_direct_calls();
+  return PyModule_Create(&module);
+} catch (const ridgeline::python::Raised&) {
+  return nullptr;
+}

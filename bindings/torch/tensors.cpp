@@ -7,7 +7,10 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <functional>
 #include <memory>
+#include <numeric>
+#include <span>
 #include <sstream>
 #include <stdexcept>
 
@@ -31,22 +34,30 @@ template <class... Parts>
   throw std::invalid_argument(message.str());
 }
 
+std::int32_t dtype_code(const Tensor& tensor) {
+  std::int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  return code;
+}
+
+Device device_of(const Tensor& tensor) {
+  return tensor.is_cuda() ? Device{DeviceType::cuda, tensor.get_device_index()} : Device{};
+}
+
 template <class Void, class GetData>
 BasicTensorView<Void> view_of(const Viewer& viewer, const char* name, const Tensor& tensor,
                               const GetData& get_data) {
-  std::int32_t code = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
-  const auto* found = std::ranges::find(dtype_codes(), code);
+  const auto* found = std::ranges::find(dtype_codes(), dtype_code(tensor));
   if (found == dtype_codes().end()) {
     refuse(viewer.op, name, viewer.dtypes, ", got ", tensor.scalar_type());
   }
-  const bool cuda = tensor.is_cuda();
-  if (!cuda && !tensor.is_cpu()) refuse(viewer.op, name, "on the CPU or a CUDA device");
+  const Device device = device_of(tensor);
+  if (device.type == DeviceType::cpu && !tensor.is_cpu())
+    refuse(viewer.op, name, "on the CPU or a CUDA device");
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
   return {get_data(), static_cast<DType>(found - dtype_codes().begin()),
-          Dims(sizes.begin(), sizes.end()), Dims(strides.begin(), strides.end()),
-          cuda ? Device{DeviceType::cuda, tensor.get_device_index()} : Device{}};
+          Dims(sizes.begin(), sizes.end()), Dims(strides.begin(), strides.end()), device};
 }
 
 // The stable ABI reports only that an allocation failed. Python turns this text back into
@@ -86,6 +97,34 @@ Tensor with_huge_pages(Tensor fresh) {
   return fresh;
 }
 
+using Axes = std::span<const std::int64_t>;
+
+Tensor allocate_strided(Axes sizes, Axes strides, std::int32_t dtype, Device device) {
+  const bool cuda = device.type == DeviceType::cuda;
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), dtype,
+                               cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
+                               device.index, &handle) != AOTI_TORCH_SUCCESS) {
+    out_of_memory(std::accumulate(sizes.begin(), sizes.end(), aoti_torch_dtype_element_size(dtype),
+                                  std::multiplies<>()));
+  }
+  return with_huge_pages(Tensor(handle));
+}
+
+// Whether its axes, in some order, cover its memory once.
+bool is_dense(const Tensor& tensor) {
+  const Axes sizes = tensor.sizes(), strides = tensor.strides();
+  const std::int64_t elements = tensor.numel();
+  std::int64_t covered = 1;
+  while (covered < elements) {
+    std::size_t axis = 0;
+    while (axis < sizes.size() && (sizes[axis] == 1 || strides[axis] != covered)) ++axis;
+    if (axis == sizes.size()) return false;
+    covered *= sizes[axis];
+  }
+  return covered == elements;
+}
+
 class TorchThreads final : public ThreadPool {
   int size() const override { return static_cast<int>(torch::stable::get_num_threads()); }
 
@@ -113,19 +152,16 @@ std::optional<TensorView> Viewer::write(const char* name, const MaybeTensor& ten
 }
 
 Tensor allocate(const Dims& sizes, DType dtype, Device device) {
-  const Dims strides = contiguous_strides(sizes);
-  const std::int32_t code = dtype_codes().at(static_cast<int>(dtype));
-  const bool cuda = device.type == DeviceType::cuda;
-  AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), code,
-                               cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
-                               device.index, &handle) != AOTI_TORCH_SUCCESS) {
-    out_of_memory(sizes.front() * strides.front() * aoti_torch_dtype_element_size(code));
-  }
-  return with_huge_pages(Tensor(handle));
+  return allocate_strided(sizes, contiguous_strides(sizes),
+                          dtype_codes().at(static_cast<int>(dtype)), device);
 }
 
 Tensor allocate_like(const Tensor& tensor) {
+  // `empty_like` gives a dense tensor's own strides too, but goes through the boxed dispatcher.
+  if (is_dense(tensor)) {
+    return allocate_strided(tensor.sizes(), tensor.strides(), dtype_code(tensor),
+                            device_of(tensor));
+  }
   try {
     return with_huge_pages(torch::stable::empty_like(tensor));
   } catch (const std::exception&) {

@@ -1,6 +1,9 @@
 """Finds the compiled libraries."""
 
+import importlib.machinery
+import importlib.util
 from pathlib import Path
+from typing import Any
 
 import ridgeline
 
@@ -15,3 +18,11 @@ def library_path(binding: str) -> Path:
         f"Ridgeline was built without its {binding} binding. Install it again with `pip install .`,"
         " which fetches what the build needs."
     )
+
+
+def load_module(binding: str, name: str) -> Any:
+    """The extension module that a binding holds."""
+    loader = importlib.machinery.ExtensionFileLoader(name, str(library_path(binding)))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    return importlib.util.module_from_spec(spec)

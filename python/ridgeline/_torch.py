@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, TypeVar
 
-from ridgeline._library import library_path
+from ridgeline._library import library_path, load_module
 
 try:
     import torch
     from torch.autograd import forward_ad
+    from torch.compiler import is_compiling
 except ModuleNotFoundError as missing:
     raise ImportError(
         "This part of Ridgeline needs PyTorch: pip install 'ridgeline[torch]'"
@@ -24,6 +25,15 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 
 ops = torch.ops.ridgeline
 library = torch.library.Library("ridgeline", "FRAGMENT")
+
+
+def direct_call(name: str) -> Any:
+    """Like the op, but it spares plain tensors the dispatcher. The compiler cannot trace it."""
+    op = getattr(ops, name).default
+    try:
+        return getattr(load_module("torch", "ridgeline.direct"), name)(op)
+    except AttributeError:  # this PyTorch has dropped a function that it needs
+        return op
 
 
 def needs_grad(operands: Iterable[object]) -> bool:
@@ -45,15 +55,18 @@ def needs_plain_ops() -> bool:
 
 def needs_plain_backward(grad: torch.Tensor) -> bool:
     """Whether this backward pass is itself being differentiated or batched."""
-    batched = torch._C._functorch.is_legacy_batchedtensor
-    return torch.is_grad_enabled() or needs_plain_ops() or batched(grad)
+    return (
+        torch.is_grad_enabled()
+        or needs_plain_ops()
+        or (not is_compiling() and torch._C._functorch.is_legacy_batchedtensor(grad))
+    )
 
 
 def check_stand_ins(
     check: Callable[..., None], read: Iterable[Any], written: Iterable[Any], scalars: Iterable[Any]
 ) -> None:
     """Lets the core validate a call whose own tensors have no memory to show it."""
-    if torch.compiler.is_compiling() or torch.jit._trace.is_tracing():
+    if is_compiling() or torch.jit._trace.is_tracing():
         return
 
     def stand_in(tensor: Any, dense: bool) -> Any:

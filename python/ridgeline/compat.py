@@ -56,7 +56,9 @@ def instance_norm_nvfuser_forward(
     operands = (x, _present(weight), _present(bias), None, None, None)
     running = _options.Running(_present(run_mean), _present(run_var), None, momentum)
     options = _instance_norm(use_input_stats, eps)
-    out, (mean, var) = _call_clearly(_autograd.norm_tracking, *operands, *running, *options, True)
+    out, (mean, var) = _call_clearly(
+        torch.ops.ridgeline.norm_tracking, *operands, *running, *options, True
+    )
     return [out.movedim(1, -1) if channels_last else out, mean, (var + eps).rsqrt()]
 
 
@@ -96,7 +98,7 @@ def instance_norm_nvfuser_backward(
     operands = (grad_output, input, weight, weight, None, None, None, statistics, None)
     wanted = _autograd.INPUT | _autograd.WEIGHT | _autograd.BIAS
     dx, dw, db = _call_clearly(
-        _autograd.norm_grad, *operands, *_instance_norm(use_input_stats, 0.0), wanted
+        torch.ops.ridgeline.norm_grad, *operands, *_instance_norm(use_input_stats, 0.0), wanted
     )
     return [dx.movedim(1, -1) if channels_last else dx, dw, db]
 

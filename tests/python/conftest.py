@@ -50,6 +50,13 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def exact_hardswish(monkeypatch):
+    """PyTorch's CUDA kernel rounds its 1/6 to float32, even for float64."""
+    for name in ("hardswish", "hardswish_"):
+        monkeypatch.setattr(torch._C._nn, name, lambda x: x * (x + 3).clamp(0, 6) / 6)
+
+
 def force(path, monkeypatch):
     device, _, choice = path.partition(":")
     monkeypatch.setenv("RIDGELINE_CPU_ISA" if device == "cpu" else "RIDGELINE_PLAN", choice)

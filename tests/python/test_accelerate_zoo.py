@@ -21,13 +21,6 @@ COUNTS = {
 }
 
 
-@pytest.fixture
-def exact_hardswish(monkeypatch):
-    """PyTorch's CUDA kernel rounds its 1/6 to float32, even for float64."""
-    for name in ("hardswish", "hardswish_"):
-        monkeypatch.setattr(torch._C._nn, name, lambda x: x * (x + 3).clamp(0, 6) / 6)
-
-
 @pytest.mark.usefixtures("exact_hardswish")
 @pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda each: each.name)
 def test_results_and_counts(device, architecture):

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torchvision
 from torch import nn
+from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import ridgeline
@@ -100,18 +101,19 @@ def test_accelerated_model_is_one_graph_with_its_fusions(device):
     assert (len(activations), activations.count(RELU)) == (20, 17)
 
 
+@pytest.mark.usefixtures("exact_hardswish")
 def test_absorbed_biases_and_foreign_layers_compile(device):
     layers = pytest.importorskip("timm.layers")
     plain = nn.Sequential(
         *(nn.Conv2d(4, 4, 1), nn.GroupNorm(2, 4), nn.PReLU()),
-        *(nn.ConvTranspose2d(4, 4, 2), layers.BatchNormAct2d(4, act_layer=nn.ReLU6)),
+        *(nn.ConvTranspose2d(4, 4, 2), layers.BatchNormAct2d(4, act_layer=nn.Hardswish)),
     ).to(device, torch.float64)
     counter = CompileCounterWithBackend("aot_eager")
     fast = ridgeline.accelerate(copy.deepcopy(plain))
     x = torch.randn(2, 4, 5, 5, dtype=torch.float64, device=device, requires_grad=True)
     assert_same_step(torch.compile(fast, backend=counter, fullgraph=True), plain, x)
     calls = [(args[4] is not None, NAMES[args[12]]) for args in norm_calls(counter.graphs[0])]
-    assert calls == [(True, "prelu"), (True, "relu6")]
+    assert calls == [(True, "prelu"), (True, "hardswish")]
 
 
 def test_compiled_model_notices_a_replaced_activation():
@@ -123,6 +125,17 @@ def test_compiled_model_notices_a_replaced_activation():
         assert_same_step(compiled, plain, x)
         plain[1] = fast[1] = activation
     assert_same_step(compiled, plain, x)
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_compiled_autograd_traces_an_eager_forward(activation):
+    layer = ridgeline.nn.GroupNorm(2, 4, activation=activation)
+    inputs = [torch.randn(3, 4, 5, requires_grad=True) for _ in range(2)]
+    expected = torch.autograd.grad(layer(*inputs).sin().sum(), inputs)
+    loss = layer(*inputs).sin().sum()
+    with compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        loss.backward()
+    torch.testing.assert_close([each.grad for each in inputs], list(expected))
 
 
 def test_compiled_transform():

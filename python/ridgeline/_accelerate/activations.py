@@ -80,19 +80,26 @@ def of_function(function: Any, /, *args: Any, **kwargs: Any) -> Activation | Non
 
 Describe = Callable[[Any], Activation | None]
 
+
+def _calling(name: str, describe: Describe) -> Describe:
+    """For a module whose `forward` calls the function of that name."""
+    stock = getattr(functional, name)
+    return lambda module: describe(module) if getattr(functional, name) is stock else None
+
+
 MODULES: dict[type, Describe] = {
-    nn.ReLU: lambda _: of_function(functional.relu),
-    nn.SiLU: lambda _: of_function(functional.silu),
-    nn.GELU: lambda module: of_function(functional.gelu, module.approximate),
-    nn.LeakyReLU: lambda module: of_function(functional.leaky_relu, module.negative_slope),
-    nn.PReLU: lambda module: of_function(functional.prelu, module.weight),
-    nn.Hardswish: lambda _: of_function(functional.hardswish),
-    nn.ReLU6: lambda module: of_function(functional.hardtanh, module.min_val, module.max_val),
-    nn.Hardtanh: lambda module: of_function(functional.hardtanh, module.min_val, module.max_val),
+    nn.ReLU: _calling("relu", lambda _: _RELU),
+    nn.SiLU: _calling("silu", lambda _: _SILU),
+    nn.GELU: _calling("gelu", lambda module: _gelu(module.approximate)),
+    nn.LeakyReLU: _calling("leaky_relu", lambda module: _leaky_relu(module.negative_slope)),
+    nn.PReLU: _calling("prelu", lambda module: _prelu(module.weight)),
+    nn.Hardswish: _calling("hardswish", lambda _: _HARDSWISH),
+    nn.Hardtanh: _calling("hardtanh", lambda module: _hardtanh(module.min_val, module.max_val)),
 }
+MODULES[nn.ReLU6] = MODULES[nn.Hardtanh]
 FOREIGN: dict[str, Describe] = {
     "act": lambda module: _GELU if of_function(module.act) is _GELU else None,
     "silu": MODULES[nn.SiLU],
-    "gelu": lambda _: of_function(functional.gelu),
+    "gelu": _calling("gelu", lambda _: _GELU),
     "prelu": MODULES[nn.PReLU],
 }

@@ -112,7 +112,8 @@ class Expressions:
             first = self.lazy(node.args[0], takeable, taken, before)
             if first is not None or self._may_be_norm(node):
                 arguments = (first or self.eager(node.args[0]), *node.args[1:])
-                result = runtime_call("call", node.func, *arguments, keywords=node.keywords)
+                name = "call" if len(arguments) == 1 and not node.keywords else "call_with"
+                result = runtime_call(name, node.func, *arguments, keywords=node.keywords)
         elif method := _activation_method(node):
             if (first := self.lazy(method.value, takeable, taken, before)) is not None:
                 result = runtime_call("call_method", first, ast.Constant(method.attr))

@@ -80,7 +80,7 @@ def install(module: nn.Module, names: Iterable[str] | None = None) -> None:
         if not isinstance(recompiled, str):
             methods[name] = MethodType(recompiled.closed, module)
             if name == "forward":
-                own[OPEN_FORWARD] = tuple(recompiled)
+                own[OPEN_FORWARD] = methods[name], recompiled.opened
     if methods:
         own.update(methods)
         own[_INSTALLED] = own.get(_INSTALLED, {}) | methods

@@ -1,23 +1,26 @@
 """What is known, at the moment of a call, about the things that a `forward` calls."""
 
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as _globals
 
 from ridgeline._accelerate import activations, foreign
 from ridgeline._activation import Activation
+from ridgeline._modules import is_bare
 from ridgeline._norm.layer import FusedNorm
 
 EXCLUDED = "_ridgeline_excluded"
 WAS_HOOKED = "_ridgeline_was_hooked"
 OPEN_FORWARD = "_ridgeline_open_forward"
+_COMPILED = "_compiled_call_impl"
 
 CONVOLUTIONS = frozenset(
     {nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d}
 )
+_PLAIN_TENSORS = (nn.Parameter, torch.Tensor)
 _READERS = CONVOLUTIONS | {
     *(nn.Linear, nn.Identity, nn.Upsample),
     *(nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d, nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d),
@@ -69,56 +72,57 @@ def _counts_as_hooked(module: nn.Module) -> bool:
     return WAS_HOOKED in module.__dict__
 
 
-def _calls_only_forward(module: nn.Module) -> bool:
-    own = module.__dict__
+def _only_calls(module: nn.Module, forward: Any, installed: Any = None) -> bool:
+    """Whether a call does nothing but run its class's `forward`, or our version of that."""
+    if not is_dynamo_compiling() and is_bare(
+        module, forward, installed, _COMPILED, EXCLUDED, WAS_HOOKED
+    ):
+        return True
+    own, kind = module.__dict__, type(module)
     return (
-        not ((is_hooked(module) or WAS_HOOKED in own) and _counts_as_hooked(module))
-        and module._compiled_call_impl is None
-        and type(module).__call__ is nn.Module.__call__
+        not _counts_as_hooked(module)
+        and kind.forward is forward
+        and own.get("forward") is installed
+        and own.get(_COMPILED) is None
+        and kind.__call__ is nn.Module.__call__
         and EXCLUDED not in own
     )
 
 
-def _is_stock(module: nn.Module) -> bool:
-    kind = type(module)
-    forward = kind.forward
-    patched = "forward" in module.__dict__ or forward is not _FORWARDS.get(kind, forward)
-    return not patched and _calls_only_forward(module)
-
-
 def is_deferrable(callee: Any) -> bool:
+    kind = type(callee)
     return (
-        isinstance(callee, FusedNorm)
-        and type(callee).forward is type(callee)._known_forward
+        issubclass(kind, FusedNorm)
         and callee.activation is None
-        and _is_stock(callee)
+        and _only_calls(callee, kind._known_forward)
     )
 
 
 def is_biased_convolution(callee: Any) -> bool:
+    kind = type(callee)
     return (
-        type(callee) in CONVOLUTIONS
-        and type(callee._parameters.get("bias")) in (nn.Parameter, torch.Tensor)
-        and _is_stock(callee)
+        kind in CONVOLUTIONS
+        and type(callee._parameters.get("bias")) in _PLAIN_TENSORS
+        and _only_calls(callee, _FORWARDS[kind])
     )
 
 
 def is_sequence(callee: Any) -> bool:
     """Whether calling it is just calling each of its layers in turn."""
+    kind = type(callee)
     return (
-        isinstance(callee, nn.Sequential)
-        and type(callee).forward is _SEQUENTIAL
-        and (_is_stock(callee) or open_forward(callee) is not None)
+        issubclass(kind, nn.Sequential)
+        and kind.forward is _SEQUENTIAL
+        and (open_forward(callee) is not None or _only_calls(callee, _SEQUENTIAL))
     )
 
 
 def open_forward(callee: Any) -> Any:
     """The version of a module's `forward` that may return a pending norm, if it is safe to call."""
-    if isinstance(callee, nn.Module) and OPEN_FORWARD in callee.__dict__:
+    kind = type(callee)
+    if issubclass(kind, nn.Module) and OPEN_FORWARD in callee.__dict__:
         installed, opened = callee.__dict__[OPEN_FORWARD]
-        forward = callee.forward
-        ours = isinstance(forward, MethodType) and forward.__func__ is installed
-        if ours and _calls_only_forward(callee):
+        if _only_calls(callee, kind.forward, installed):
             return opened
     return None
 
@@ -126,34 +130,42 @@ def open_forward(callee: Any) -> Any:
 def is_transparent(callee: Any) -> bool:
     kind = type(callee)
     if kind in DROPOUTS:
-        return not (callee.training and getattr(callee, DROPOUTS[kind]) > 0) and _is_stock(callee)
-    return kind is nn.Identity and _is_stock(callee)
+        if callee.training and getattr(callee, DROPOUTS[kind]) > 0:
+            return False
+    elif kind is not nn.Identity:
+        return False
+    return _only_calls(callee, _FORWARDS[kind])
 
 
-def activation_of(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Activation | None:
-    """What `callee(x, *args, **kwargs)` is, if it is an activation that can be fused."""
-    if not isinstance(callee, nn.Module):
-        return activations.of_function(callee, *args, **kwargs)
-    describe = activations.MODULES.get(type(callee))
-    if describe is None or args or kwargs or not _is_stock(callee):
-        return None
-    return describe(callee)
+def activation_of(callee: Any) -> Activation | None:
+    """What `callee(x)` is, if it is an activation that can be fused."""
+    kind = type(callee)
+    if kind in activations.MODULES:
+        return activations.MODULES[kind](callee) if _only_calls(callee, _FORWARDS[kind]) else None
+    return None if issubclass(kind, nn.Module) else activations.of_function(callee)
 
 
 def may_overtake(callee: Any, layer: nn.Module) -> bool:
     """Whether `callee` may run before `layer`: it writes to no tensor that the layer touches."""
-    if not isinstance(callee, nn.Module) or callee is layer:
+    kind = type(callee)
+    if not issubclass(kind, nn.Module) or callee is layer:
         return False
-    if is_sequence(callee):
-        return all(may_overtake(child, layer) for child in callee.children())
-    if isinstance(callee, nn.SyncBatchNorm) and isinstance(layer, nn.SyncBatchNorm):
-        return False  # all ranks must keep one order, though only some may have hooks
+    if kind in _READERS:
+        return _only_calls(callee, _FORWARDS[kind])
     if is_deferrable(callee):
-        ours = [buffer for buffer in layer._buffers.values() if buffer is not None]
-        shared = any(theirs is own for theirs in callee._buffers.values() for own in ours)
-        # What follows in the same module gets a tensor that no one else has, and may write to it.
-        tail = [getattr(callee, name) for name in callee._tail]  # type: ignore[union-attr]
-        return not shared and all(is_transparent(m) or activation_of(m, (), {}) for m in tail)
-    if type(callee) in _READERS:
-        return _is_stock(callee)
-    return activation_of(callee, (), {}) is not None and not getattr(callee, "inplace", False)
+        return _commute(callee, layer)
+    if is_sequence(callee):
+        return all(may_overtake(child, layer) for child in callee._modules.values())
+    return activation_of(callee) is not None and not getattr(callee, "inplace", False)
+
+
+def _commute(norm: FusedNorm, layer: nn.Module) -> bool:
+    if isinstance(norm, nn.SyncBatchNorm) and isinstance(layer, nn.SyncBatchNorm):
+        return False  # all ranks must keep one order, though only some may have hooks
+    for theirs in norm._buffers.values():
+        for own in layer._buffers.values():
+            if theirs is own and own is not None:
+                return False
+    # What follows in the same module gets a tensor that no one else has, and may write to it.
+    tail = [getattr(norm, name) for name in norm._tail]
+    return all(is_transparent(child) or activation_of(child) for child in tail)

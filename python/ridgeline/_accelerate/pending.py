@@ -26,38 +26,49 @@ def hold(value: Any, obstacle: str, *callees: Any) -> Any:
     return value
 
 
-def call(callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+def call(callee: Any, value: Any) -> Any:
+    """It runs for every layer, so the usual cases come first."""
     if type(value) is PendingNorm:
-        activation = known.activation_of(callee, args, kwargs)
+        activation = known.activation_of(callee)
         if activation is not None:
             obstacle = value.obstacle_to(activation)
-            if obstacle is None:
-                return value.activated(activation)
-            return callee(value.run(obstacle), *args, **kwargs)
-    if args or kwargs:
-        value = value.run(_obstacle(callee)) if isinstance(value, Pending) else value
-        return callee(value, *args, **kwargs)
-
-    if isinstance(value, Pending):
-        if type(value) is PendingConvolution and known.is_deferrable(callee):
+            return value.activated(activation) if obstacle is None else callee(value.run(obstacle))
+    elif type(value) is PendingConvolution:
+        if known.is_deferrable(callee):
             return through_tail(value.into(callee))
-        if known.is_transparent(callee):
-            return value
-        if known.is_sequence(callee):
-            return _through(callee, value)
-        value = value.run(_obstacle(callee))
-    elif not isinstance(value, Tensor):
+    elif isinstance(value, Tensor):
+        if type(callee) in known.CONVOLUTIONS:
+            if known.is_biased_convolution(callee) and value.dim() == len(callee.kernel_size) + 2:
+                return PendingConvolution(callee, value, None)
+            return callee(value)
+        if known.is_deferrable(callee):
+            return through_tail(PendingNorm(callee, value, None, None))
+        forward = known.open_forward(callee)
+        if forward is not None:
+            return forward(callee, value)
+        return _through(callee, value) if known.is_sequence(callee) else callee(value)
+    else:
         return callee(value)
 
-    if type(callee) in known.CONVOLUTIONS:
-        waits = known.is_biased_convolution(callee) and value.dim() == len(callee.kernel_size) + 2
-        return PendingConvolution(callee, value, None) if waits else callee(value)
-    if known.is_deferrable(callee):
-        return through_tail(PendingNorm(callee, value, None, None))
+    if known.is_transparent(callee):
+        return value
     if known.is_sequence(callee):
         return _through(callee, value)
-    forward = known.open_forward(callee)
-    return callee(value) if forward is None else forward(callee, value)
+    return call(callee, value.run(_obstacle(callee)))
+
+
+def call_with(callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """In place of a call with further arguments, such as `F.leaky_relu(value, 0.2)`."""
+    if not args and not kwargs:
+        return call(callee, value)
+    if not isinstance(value, Pending):
+        return callee(value, *args, **kwargs)
+    obstacle: str | None = None
+    if type(value) is PendingNorm and (found := activations.of_function(callee, *args, **kwargs)):
+        obstacle = value.obstacle_to(found)
+        if obstacle is None:
+            return value.activated(found)
+    return callee(value.run(obstacle or _obstacle(callee)), *args, **kwargs)
 
 
 def call_method(value: Any, name: str) -> Any:

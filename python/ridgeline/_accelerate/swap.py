@@ -23,7 +23,7 @@ _ORIGINAL = "_ridgeline_swapped_from"
 _OWN_METHODS = ("_apply_instance_norm", "_handle_no_batch_input")
 _OUR_NAMES = (
     *("activation", "negative_slope"),
-    *("_normalise", "_fused", "_running", "_sightings", "_tail"),
+    *("_normalise", "_fused", "_tensors_in_use", "_sightings", "_tail"),
 )
 
 

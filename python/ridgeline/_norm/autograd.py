@@ -1,17 +1,21 @@
 """First derivatives through the kernels: one rule, for eager mode and for compiled code."""
 
+import functools
+import itertools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from ridgeline._activation import NONE, RELU
 from ridgeline._norm import plain
 from ridgeline._norm.options import Operands, Options
-from ridgeline._torch import library, needs_plain_backward, ops, raise_clearly
+from ridgeline._torch import direct_call, library, needs_plain_backward, ops, raise_clearly
 
-norm_tracking = ops.norm_tracking.default
-norm_grad = ops.norm_grad.default
+norm_tracking = direct_call("norm_tracking")
 
 INPUT, WEIGHT, BIAS, RESIDUAL, INPUT_BIAS, SLOPE = 1, 2, 4, 8, 16, 32
 
@@ -37,11 +41,11 @@ def _restrided(input: Tensor, strides: tuple[int, ...]) -> Tensor:
     return input.new_empty_strided(input.shape, strides).copy_(input)
 
 
-def saved_tensors(ctx: Any) -> list[Any]:
+def saved_tensors(ctx: Any) -> tuple[Any, ...]:
     """The operands, the statistics and the mask."""
-    saved = list(ctx.saved_tensors)
+    saved = ctx.saved_tensors
     if saved[-1] is not None and saved[0].stride() != ctx.strides:
-        saved[0] = _restrided(saved[0], ctx.strides)
+        return (_restrided(saved[0], ctx.strides), *saved[1:])
     return saved
 
 
@@ -50,32 +54,35 @@ def _open_gates(input: Tensor, statistics: Tensor, mask: Tensor, options: Option
     with torch.no_grad(), torch._C._DisableFuncTorch():
         as_relu = options._replace(activation=RELU)
         operands = (torch.ones_like(input), input, *[None] * 5, statistics, mask)
-        gates: Tensor = norm_grad(*operands, *as_relu, RESIDUAL)[0]
+        gates: Tensor = ops.norm_grad(*operands, *as_relu, RESIDUAL)[0]
         return gates
 
 
-def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
-    """The slope's gradient is by channel. Autograd sums it to the slope's shape, and casts it."""
-    input, *others, statistics, mask = saved_tensors(ctx)
-    options = ctx.options
-    needs = ctx.needs_input_grad[:6]
-    if needs_plain_backward(grad):
-        gates = None if mask is None else _open_gates(input, statistics, mask, options)
-        found = plain.gradients(grad, (input, *others), statistics, gates, options)
-        return [each if need else None for each, need in zip(found, needs, strict=True)]
+def _request(needs: tuple[bool, ...], activation: int) -> tuple[int, Callable[[list[Any]], Any]]:
+    """The bits to ask the op for, and what sorts its results, followed by `grad` and None."""
+    places = [-1] * len(needs)
+    wanted = 0
+    for operand in range(6):
+        if needs[operand] and 1 << operand == RESIDUAL and activation == NONE:
+            places[operand] = -2
+        elif needs[operand]:
+            places[operand] = wanted.bit_count()
+            wanted |= 1 << operand
+    return wanted, operator.itemgetter(*places)
 
-    passes_through = needs[3] and options.activation == NONE
-    wanted = needs[0] * INPUT + needs[1] * WEIGHT + needs[2] * BIAS
-    wanted += (needs[3] - passes_through) * RESIDUAL + needs[4] * INPUT_BIAS + needs[5] * SLOPE
-    try:
-        found = norm_grad(grad, input, *others, statistics, mask, *options, wanted)
-    except RuntimeError as error:
-        raise_clearly(error)
-    if wanted == INPUT | WEIGHT | BIAS and not passes_through:
-        return [*found, None, None, None]
-    if passes_through:
-        found.insert(sum(needs[:3]), grad)
-    return [found.pop(0) if need else None for need in needs]
+
+# What backward calls. The compiler can trace neither a cache nor a direct call.
+_TRACED = _request, ops.norm_grad.default
+_QUICK = functools.cache(_request), direct_call("norm_grad")
+
+
+def _plain_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    input, *others, statistics, mask = saved_tensors(ctx)
+    gates = None if mask is None else _open_gates(input, statistics, mask, ctx.options)
+    found = plain.gradients(grad, (input, *others), statistics, gates, ctx.options)
+    return tuple(
+        each if need else None for each, need in itertools.zip_longest(found, ctx.needs_input_grad)
+    )
 
 
 class _Norm(torch.autograd.Function):
@@ -88,7 +95,17 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return (*_backward(ctx, grad), None, None)
+        """The slope's gradient is by channel. Autograd sums it to its shape, and casts it."""
+        if needs_plain_backward(grad):
+            return _plain_backward(ctx, grad)
+        request, norm_grad = _TRACED if is_compiling() else _QUICK
+        options = ctx.options
+        wanted, sort = request(ctx.needs_input_grad, options.activation)
+        try:
+            found = norm_grad(grad, *saved_tensors(ctx), *options, wanted)
+        except RuntimeError as error:
+            raise_clearly(error)
+        return sort([*found, grad, None])
 
 
 # Function.apply spends microseconds in Python on torch.func, which has its own route here.
@@ -109,8 +126,9 @@ def _setup_compiled(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> 
 
 
 def _backward_compiled(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    found = [None] * 6 if grads[0] is None else _backward(ctx, grads[0])
-    return (*found, *[None] * (len(ctx.needs_input_grad) - 6))
+    if grads[0] is None:
+        return (None,) * len(ctx.needs_input_grad)
+    return _Norm.backward(ctx, grads[0])
 
 
 torch.library.register_autograd(

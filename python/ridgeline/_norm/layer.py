@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ridgeline._activation import NO_ACTIVATION, Activation, activation_named
+from ridgeline._modules import attributes
 from ridgeline._norm.options import (
     BATCH,
     GROUP,
@@ -17,6 +18,8 @@ from ridgeline._norm.options import (
     Running,
 )
 from ridgeline._norm.route import normalise
+
+_TENSORS = ("weight", "bias", "running_mean", "running_var")
 
 
 class Sighting(NamedTuple):
@@ -31,8 +34,7 @@ class Sighting(NamedTuple):
 
 
 def _layout(input: Tensor) -> str:
-    if input.is_contiguous():
-        return "channels-first"
+    """Of a tensor that is not contiguous."""
     if input.dim() < 3:
         return "strided"
     batch, channel, *spatial = input.stride()
@@ -78,8 +80,8 @@ class FusedNorm(nn.Module):
         activation: Activation,
         obstacle: str | None,
     ) -> Tensor:
-        layout = _layout(input)
-        if self._ridgeline_swapped_from is not None and layout in ("CHWN", "strided"):
+        layout = "channels-first" if input.is_contiguous() else _layout(input)
+        if layout in ("CHWN", "strided") and self._ridgeline_swapped_from is not None:
             input = input.contiguous()  # the model may rely on PyTorch's contiguous result
         output = self._normalise(input, input_bias, residual, activation)
         if not torch.compiler.is_compiling() and self._sightings is not None:
@@ -153,11 +155,10 @@ class FusedInstanceNorm(FusedNorm, nn.modules.instancenorm._InstanceNorm):
             warnings.warn(f"{problem}, which only an affine layer uses", stacklevel=3)
 
         use_input_stats = self.training or not self.track_running_stats
-        running = Running(self.running_mean, self.running_var, None, self.momentum or 0.0)
+        weight, bias, mean, var = attributes(self, *_TENSORS)
+        running = Running(mean, var, None, self.momentum or 0.0)
         options = Options(INSTANCE, 1, use_input_stats, self.eps, then.code, then.negative_slope)
-        output = normalise(
-            input, self.weight, self.bias, residual, input_bias, then.slope, running, options
-        )
+        output = normalise(input, weight, bias, residual, input_bias, then.slope, running, options)
         return output.squeeze(0) if unbatched else output
 
 
@@ -180,23 +181,24 @@ class FusedBatchNorm(FusedNorm, nn.modules.batchnorm._BatchNorm):
         super().__init__(*arguments, **newer)
         self._set_activation(activation, negative_slope)
 
-    def _running(self) -> Running:
+    def _tensors_in_use(self) -> tuple[Tensor | None, Tensor | None, Running]:
+        """The weight, the bias, and the running statistics as this mode uses them."""
         if not self.training:
-            return Running(self.running_mean, self.running_var, None, 0.0)
+            weight, bias, mean, var = attributes(self, *_TENSORS)
+            return weight, bias, Running(mean, var, None, 0.0)
         if not self.track_running_stats:
-            return NOT_RUNNING
-        return Running(self.running_mean, self.running_var, self.num_batches_tracked, self.momentum)
+            return self.weight, self.bias, NOT_RUNNING
+        weight, bias, mean, var, batches = attributes(self, *_TENSORS, "num_batches_tracked")
+        return weight, bias, Running(mean, var, batches, self.momentum)
 
     def _normalise(
         self, input: Tensor, input_bias: Tensor | None, residual: Tensor | None, then: Activation
     ) -> Tensor:
         self._check_input_dim(input)
-        running = self._running()
+        weight, bias, running = self._tensors_in_use()
         use_input_stats = self.training or (running.mean is None and running.var is None)
         options = Options(BATCH, 1, use_input_stats, self.eps, then.code, then.negative_slope)
-        return normalise(
-            input, self.weight, self.bias, residual, input_bias, then.slope, running, options
-        )
+        return normalise(input, weight, bias, residual, input_bias, then.slope, running, options)
 
 
 class FusedGroupNorm(FusedNorm, nn.GroupNorm):
@@ -220,6 +222,7 @@ class FusedGroupNorm(FusedNorm, nn.GroupNorm):
         self, input: Tensor, input_bias: Tensor | None, residual: Tensor | None, then: Activation
     ) -> Tensor:
         options = Options(GROUP, self.num_groups, True, self.eps, then.code, then.negative_slope)
+        weight, bias = attributes(self, "weight", "bias")
         return normalise(
-            input, self.weight, self.bias, residual, input_bias, then.slope, NOT_RUNNING, options
+            input, weight, bias, residual, input_bias, then.slope, NOT_RUNNING, options
         )

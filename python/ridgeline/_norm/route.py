@@ -4,7 +4,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.overrides import handle_torch_function, has_torch_function_variadic
+from torch.overrides import handle_torch_function, has_torch_function
 
 import ridgeline._norm.shapes  # noqa: F401
 from ridgeline._activation import activate
@@ -25,15 +25,15 @@ def normalise(
     running: Running,
     options: Options,
 ) -> Tensor:
-    if options.kind == GROUP:
-        weight, bias = under_autocast(weight, input), under_autocast(bias, input)
-    if input_bias is not None or slope is not None:
+    if torch._C._is_any_autocast_enabled():
         input_bias, slope = under_autocast(input_bias, input), under_autocast(slope, input)
-        if options.kind == BATCH and _is_per_sample(input_bias, input):
-            input, input_bias = _with_bias_added(input, input_bias), None
+        if options.kind == GROUP:
+            weight, bias = under_autocast(weight, input), under_autocast(bias, input)
+    if input_bias is not None and options.kind == BATCH and _is_per_sample(input_bias, input):
+        input, input_bias = _with_bias_added(input, input_bias), None
     operands = (input, weight, bias, residual, input_bias, slope)
     result: Any
-    if has_torch_function_variadic(*operands):
+    if has_torch_function(operands):
         result = handle_torch_function(normalise, operands, *operands, running, options)
     elif needs_plain_ops():
         result = _with_plain_ops(operands, running, options)

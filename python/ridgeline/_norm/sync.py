@@ -112,9 +112,10 @@ class FusedSyncBatchNorm(FusedBatchNorm, nn.SyncBatchNorm):
             return super()._normalise(input, input_bias, residual, then)
         self._check_input_dim(input)
         slope = under_autocast(then.slope, input)
-        operands = (input, self.weight, self.bias, residual, input_bias, slope)
+        weight, bias, running = self._tensors_in_use()
+        operands = (input, weight, bias, residual, input_bias, slope)
         options = Options(BATCH, 1, True, self.eps, then.code, then.negative_slope)
-        return normalise_together(*operands, self._running(), options, self.process_group)
+        return normalise_together(*operands, running, options, self.process_group)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:

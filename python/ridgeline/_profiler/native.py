@@ -1,24 +1,12 @@
 """The compiled half of the profiler, and the CUPTI libraries that it may load."""
 
 import functools
-import importlib.machinery
-import importlib.util
 import sys
 from pathlib import Path
-from typing import Any
 
-from ridgeline._library import library_path
+from ridgeline._library import load_module
 
-
-def _load() -> Any:
-    name = f"{__package__}.tracing"
-    loader = importlib.machinery.ExtensionFileLoader(name, str(library_path("profiler")))
-    spec = importlib.util.spec_from_loader(name, loader)
-    assert spec is not None
-    return importlib.util.module_from_spec(spec)
-
-
-native = _load()
+native = load_module("profiler", f"{__package__}.tracing")
 
 
 @functools.cache
