@@ -127,6 +127,27 @@ def test_compiled_model_notices_a_replaced_activation():
     assert_same_step(compiled, plain, x)
 
 
+@pytest.mark.parametrize("name", ["0", "0.0", "0.1", "0.2"])
+@pytest.mark.parametrize("borrowed", [False, True])
+def test_compiled_model_notices_a_replaced_forward(name, borrowed):
+    def build():
+        block = nn.Sequential(nn.Conv1d(4, 4, 1), nn.GroupNorm(2, 4), nn.PReLU())
+        for parameter in block.parameters():
+            nn.init.normal_(parameter)
+        return nn.Sequential(block, nn.ReLU())
+
+    plain, lender = build(), ridgeline.accelerate(build())
+    fast = ridgeline.accelerate(copy.deepcopy(plain))
+    compiled = torch.compile(fast, backend="eager", fullgraph=True)
+    x = torch.randn(3, 4, 5)
+    if not borrowed:  # the compiler has no guard on a stored method's owner
+        torch.testing.assert_close(compiled(x), plain(x))
+    forward = lender.get_submodule(name).forward if borrowed else lambda x: 2 * x
+    plain.get_submodule(name).forward = fast.get_submodule(name).forward = forward
+    torch.testing.assert_close(compiled(x), plain(x))
+    torch.testing.assert_close(fast(x), plain(x))
+
+
 @pytest.mark.parametrize("activation", [None, "relu"])
 def test_compiled_autograd_traces_an_eager_forward(activation):
     layer = ridgeline.nn.GroupNorm(2, 4, activation=activation)

@@ -1,5 +1,6 @@
 """What is known, at the moment of a call, about the things that a `forward` calls."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -78,11 +79,14 @@ def _only_calls(module: nn.Module, forward: Any, installed: Any = None) -> bool:
         module, forward, installed, _COMPILED, EXCLUDED, WAS_HOOKED
     ):
         return True
-    own, kind = module.__dict__, type(module)
+    # The compiler notices a change to `module.forward`, but none to that entry of `own`.
+    own, kind, bound = module.__dict__, type(module), module.forward
     return (
         not _counts_as_hooked(module)
         and kind.forward is forward
-        and own.get("forward") is installed
+        and isinstance(bound, MethodType)
+        and bound.__func__ is (forward if installed is None else installed.__func__)
+        and bound.__self__ is module
         and own.get(_COMPILED) is None
         and kind.__call__ is nn.Module.__call__
         and EXCLUDED not in own
