@@ -1,9 +1,11 @@
 // Calls an op's kernel straight from Python. On small tensors, PyTorch's dispatcher takes as long
 // to box a norm's arguments as the norm takes to launch.
 //
-// Only what the dispatcher would pass on unchanged goes this way. All else goes to the registered
-// op, as does a call that fails, so that errors have one source.
+// Only plain tensors go this way. All else goes to the registered op, as do arguments that the
+// kernel refuses, so that their errors have one source.
 #pragma once
+
+#include <string_view>
 
 #include "python/object.h"
 #include "tensors.h"
@@ -59,7 +61,11 @@ struct Direct<kernel> {
         to_argument<std::remove_cvref_t<Args>>(*next++)...};
     const python::Unlocked unlocked;
     return std::apply(kernel, values);
-  } catch (...) {
+  } catch (const std::exception& error) {
+    // A failure of the device or of memory must not be repeated: the kernel may have written.
+    if (std::string_view(error.what()).starts_with("ridgeline: ")) throw;
+    return std::nullopt;
+  } catch (const python::Raised&) {
     PyErr_Clear();
     return std::nullopt;
   }

@@ -13,11 +13,19 @@ using python::Ref;
 
 Ref name(const char* text) { return Ref(PyUnicode_InternFromString(text)); }
 
+// None if it has been patched.
+Ref stock_method(const Ref& type, const char* method, const Ref& globals) {
+  const Ref function = attribute(type.get(), method);
+  const bool stock = PyObject_HasAttrString(function.get(), "__globals__") != 0 &&
+                     attribute(function.get(), "__globals__").get() == globals.get();
+  return stock ? function : python::none();
+}
+
 struct Torch {
   Ref source{PyImport_ImportModule("torch.nn.modules.module")};
   Ref globals = attribute(source.get(), "__dict__");
   Ref base = attribute(source.get(), "Module");
-  Ref stock_getattr = attribute(base.get(), "__getattr__");
+  Ref stock_getattr = stock_method(base, "__getattr__", globals);
   std::array<Ref, 2> registries{name("_parameters"), name("_buffers")};
   std::array<Ref, 4> own_hooks{name("_forward_hooks"), name("_forward_pre_hooks"),
                                name("_backward_hooks"), name("_backward_pre_hooks")};

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-import ridgeline._torch  # noqa: F401
+import ridgeline._torch  # noqa: F401  (it loads the libraries that the binding links to)
 from ridgeline._library import load_module
 
 _native = load_module("torch", "ridgeline.modules")

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -79,15 +80,24 @@ def test_special_tensors_go_to_the_dispatcher(device, special, position):
         (arguments(None), RuntimeError),
         (arguments(torch.ones(3, 4, 6))[:-1], RuntimeError),
         (arguments(torch.ones(3, 4).to_sparse()), NotImplementedError),
+        (arguments(torch.ones(3, 4).to_mkldnn()), NotImplementedError),
     ],
-    ids=["no eps", "a number as weight", "no input", "too few", "sparse"],
+    ids=["no eps", "a number as weight", "no input", "too few", "sparse", "opaque"],
 )
-def test_errors_are_those_of_the_op(given, error):
+def test_errors_are_those_of_the_op(given, error, capfd):
     with pytest.raises(error) as expected:
         OP(*given)
+    was_quiet = not capfd.readouterr().err
     with pytest.raises(error) as found:
         called_directly(*given)
     assert str(found.value) == str(expected.value)
+    assert (not capfd.readouterr().err) == was_quiet
+
+
+def test_a_call_that_ran_out_of_memory_is_not_repeated():
+    call = load_module("torch", "ridgeline.direct").norm_tracking(pytest.fail)
+    with pytest.raises(RuntimeError, match="ridgeline: out of memory"):
+        call(*arguments(torch.ones(1).expand(2**28, 2, 2**28)))
 
 
 def step(device):
@@ -108,12 +118,21 @@ def test_a_dispatch_mode_sees_both_passes(device):
     assert {"ridgeline::norm_tracking", "ridgeline::norm_grad"} <= seen
 
 
-def test_pytorchs_profiler_sees_both_passes():
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_traced_graph_holds_the_norm(pre_dispatch):
+    first, second = torch.randn(2, 3, 4, 6)
+    graph = make_fx(lambda x: functional.group_norm(x, 2), pre_dispatch=pre_dispatch)(first)
+    torch.testing.assert_close(graph(second), torch.nn.functional.group_norm(second, 2))
+
+
+@pytest.mark.parametrize("all_threads", [False, True])
+def test_pytorchs_profiler_sees_both_passes(all_threads):
+    config = torch._C._profiler._ExperimentalConfig(profile_all_threads=all_threads)
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, experimental_config=config) as profile:
         step("cpu")
-    assert {"ridgeline::norm_tracking", "ridgeline::norm_grad"} <= {
-        e.name for e in profile.events()
-    }
+    seen = {event.name for event in profile.events()}
+    assert {"ridgeline::norm_tracking", "ridgeline::norm_grad"} <= seen
 
 
 def test_nothing_is_leaked(device):

@@ -1,5 +1,6 @@
 """The binding's quick looks into a module must agree with Python's."""
 
+import subprocess
 import sys
 
 import pytest
@@ -60,6 +61,22 @@ def test_a_layer_uses_the_weight_that_python_would_find(hide):
         assert found is getattr(ours, name)
     x = torch.randn(5, 4)
     torch.testing.assert_close(ours(x), theirs(x))
+
+
+PATCHED_BEFORE_IMPORT = """
+from torch import nn
+stock = nn.Module.__getattr__
+nn.Module.__getattr__ = lambda self, name: "patched" if name == "weight" else stock(self, name)
+from ridgeline._modules import attributes
+layer = nn.Module()
+layer._parameters["weight"] = None
+print(*attributes(layer, "weight"))
+"""
+
+
+def test_a_patch_from_before_the_import_is_obeyed():
+    output = subprocess.check_output([sys.executable, "-c", PATCHED_BEFORE_IMPORT], text=True)
+    assert output == "patched\n"
 
 
 def test_a_missing_attribute_raises_and_nothing_is_leaked():

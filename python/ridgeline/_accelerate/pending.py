@@ -27,7 +27,7 @@ def hold(value: Any, obstacle: str, *callees: Any) -> Any:
 
 
 def call(callee: Any, value: Any) -> Any:
-    """It runs for every layer, so the usual cases come first."""
+    """In place of `callee(value)`. It runs for every layer, so the usual cases come first."""
     if type(value) is PendingNorm:
         activation = known.activation_of(callee)
         if activation is not None:

@@ -18,6 +18,8 @@ from ridgeline._torch import direct_call, library, needs_plain_backward, ops, ra
 norm_tracking = direct_call("norm_tracking")
 
 INPUT, WEIGHT, BIAS, RESIDUAL, INPUT_BIAS, SLOPE = 1, 2, 4, 8, 16, 32
+_GRAD_ITSELF, _NOTHING = -2, -1
+"""Places in `[*results, grad, None]`."""
 
 
 def save_for_backward(
@@ -59,12 +61,12 @@ def _open_gates(input: Tensor, statistics: Tensor, mask: Tensor, options: Option
 
 
 def _request(needs: tuple[bool, ...], activation: int) -> tuple[int, Callable[[list[Any]], Any]]:
-    """The bits to ask the op for, and what sorts its results, followed by `grad` and None."""
-    places = [-1] * len(needs)
+    """The bits to ask the op for, and what picks the gradients from `[*results, grad, None]`."""
+    places = [_NOTHING] * len(needs)
     wanted = 0
     for operand in range(6):
         if needs[operand] and 1 << operand == RESIDUAL and activation == NONE:
-            places[operand] = -2
+            places[operand] = _GRAD_ITSELF
         elif needs[operand]:
             places[operand] = wanted.bit_count()
             wanted |= 1 << operand

@@ -33,8 +33,7 @@ class Sighting(NamedTuple):
     obstacle: str | None
 
 
-def _layout(input: Tensor) -> str:
-    """Of a tensor that is not contiguous."""
+def _noncontiguous_layout(input: Tensor) -> str:
     if input.dim() < 3:
         return "strided"
     batch, channel, *spatial = input.stride()
@@ -80,7 +79,7 @@ class FusedNorm(nn.Module):
         activation: Activation,
         obstacle: str | None,
     ) -> Tensor:
-        layout = "channels-first" if input.is_contiguous() else _layout(input)
+        layout = "channels-first" if input.is_contiguous() else _noncontiguous_layout(input)
         if layout in ("CHWN", "strided") and self._ridgeline_swapped_from is not None:
             input = input.contiguous()  # the model may rely on PyTorch's contiguous result
         output = self._normalise(input, input_bias, residual, activation)
