@@ -1,5 +1,5 @@
 // Looks into a `torch.nn.Module`, as every fused layer must at every call. In Python these lookups
-// cost a small model more time than fusing saves it.
+// take microseconds longer, which a model at batch 1 notices.
 #include <algorithm>
 #include <array>
 
