@@ -46,6 +46,13 @@ inline Ref attribute(PyObject* object, const char* name) {
   return Ref(PyObject_GetAttrString(object, name));
 }
 
+inline Ref attribute(PyObject* object, PyObject* name) {
+  return Ref(PyObject_GetAttr(object, name));
+}
+
+/// A name for quick, repeated lookups.
+inline Ref intern(const char* text) { return Ref(PyUnicode_InternFromString(text)); }
+
 inline std::int64_t to_integer(PyObject* object) {
   const std::int64_t value = PyLong_AsLongLong(object);
   if (value == -1 && PyErr_Occurred() != nullptr) throw Raised{};
@@ -113,6 +120,15 @@ Value& unbox(PyObject* capsule) {
 }
 
 using Arguments = std::span<PyObject* const>;
+
+template <class Convert>
+Ref make_tuple(Arguments objects, Convert convert) {
+  Ref tuple(PyTuple_New(std::ssize(objects)));
+  for (Py_ssize_t i = 0; i < std::ssize(objects); ++i) {
+    PyTuple_SetItem(tuple.get(), i, convert(objects[i]).release());
+  }
+  return tuple;
+}
 
 /// Describes `kBody(self, arguments)` to Python, and turns its exceptions into Python's.
 template <Ref (*kBody)(PyObject*, Arguments)>

@@ -11,7 +11,7 @@ using python::Ref;
 // Interned, for quick lookups. Raises if `owner` has no such member.
 Ref member_name(const Ref& owner, const char* name) {
   attribute(owner.get(), name);
-  return Ref(PyUnicode_InternFromString(name));
+  return python::intern(name);
 }
 
 // The stable ABI cannot yet turn Python's tensors into handles. These are what Inductor uses.
@@ -41,9 +41,7 @@ Ref call(const Ref& function, PyObject* argument = nullptr) {
 
 bool is_true(const Ref& value) { return PyObject_IsTrue(value.get()) != 0; }
 
-bool is_set(PyObject* owner, const Ref& name) {
-  return is_true(Ref(PyObject_GetAttr(owner, name.get())));
-}
+bool is_set(PyObject* owner, const Ref& name) { return is_true(attribute(owner, name.get())); }
 
 bool is_watched() {
   return is_true(call(found->count_modes)) ||
@@ -87,11 +85,7 @@ Ref from_tensors(const std::vector<Tensor>& tensors) {
 }
 
 Ref call_with(PyObject* function, python::Arguments arguments) {
-  const Ref tuple(PyTuple_New(std::ssize(arguments)));
-  for (Py_ssize_t i = 0; i < std::ssize(arguments); ++i) {
-    PyTuple_SetItem(tuple.get(), i, Py_NewRef(arguments[i]));
-  }
-  return Ref(PyObject_CallObject(function, tuple.get()));
+  return Ref(PyObject_CallObject(function, python::make_tuple(arguments, Ref::to).get()));
 }
 
 }  // namespace ridgeline::pytorch

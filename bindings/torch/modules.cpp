@@ -9,9 +9,8 @@ namespace ridgeline::pytorch {
 namespace {
 
 using python::attribute;
+using python::intern;
 using python::Ref;
-
-Ref name(const char* text) { return Ref(PyUnicode_InternFromString(text)); }
 
 // None if it has been patched.
 Ref stock_method(const Ref& type, const char* method, const Ref& globals) {
@@ -26,16 +25,16 @@ struct Torch {
   Ref globals = attribute(source.get(), "__dict__");
   Ref base = attribute(source.get(), "Module");
   Ref stock_getattr = stock_method(base, "__getattr__", globals);
-  std::array<Ref, 2> registries{name("_parameters"), name("_buffers")};
-  std::array<Ref, 4> own_hooks{name("_forward_hooks"), name("_forward_pre_hooks"),
-                               name("_backward_hooks"), name("_backward_pre_hooks")};
-  std::array<Ref, 4> global_hooks{name("_global_forward_hooks"), name("_global_forward_pre_hooks"),
-                                  name("_global_backward_hooks"),
-                                  name("_global_backward_pre_hooks")};
-  Ref forward = name("forward");
-  Ref call = name("__call__");
-  Ref getattr = name("__getattr__");
-  Ref getattribute = name("__getattribute__");
+  std::array<Ref, 2> registries{intern("_parameters"), intern("_buffers")};
+  std::array<Ref, 4> own_hooks{intern("_forward_hooks"), intern("_forward_pre_hooks"),
+                               intern("_backward_hooks"), intern("_backward_pre_hooks")};
+  std::array<Ref, 4> global_hooks{
+      intern("_global_forward_hooks"), intern("_global_forward_pre_hooks"),
+      intern("_global_backward_hooks"), intern("_global_backward_pre_hooks")};
+  Ref forward = intern("forward");
+  Ref call = intern("__call__");
+  Ref getattr = intern("__getattr__");
+  Ref getattribute = intern("__getattribute__");
 };
 
 // Never destroyed, since Python may be gone by then.
@@ -58,18 +57,17 @@ bool all_empty(const Ref& dict, std::span<const Ref> keys) {
 class Module {
  public:
   explicit Module(PyObject* object)
-      : object_(object),
-        type_(Ref::to(reinterpret_cast<PyObject*>(Py_TYPE(object)))),
+      : type_(Ref::to(reinterpret_cast<PyObject*>(Py_TYPE(object)))),
         own_(PyObject_GenericGetDict(object, nullptr)) {}
 
   PyObject* own(PyObject* key) const { return entry(own_.get(), key); }
 
   bool class_has(const Ref& key, PyObject* value) const {
-    return Ref(PyObject_GetAttr(type_.get(), key.get())).get() == value;
+    return attribute(type_.get(), key.get()).get() == value;
   }
 
   bool inherits(const Ref& key) const {
-    return class_has(key, Ref(PyObject_GetAttr(found->base.get(), key.get())).get());
+    return class_has(key, attribute(found->base.get(), key.get()).get());
   }
 
   bool has_no_hooks() const {
@@ -91,10 +89,7 @@ class Module {
     return nullptr;
   }
 
-  Ref get(PyObject* key) const { return Ref(PyObject_GetAttr(object_, key)); }
-
  private:
-  PyObject* object_;
   Ref type_;
   Ref own_;
 };
@@ -116,13 +111,10 @@ Ref attributes(PyObject* /*self*/, python::Arguments arguments) {
   if (arguments.empty()) throw std::invalid_argument("attributes takes a module");
   const Module module(arguments[0]);
   const bool stock = module.has_stock_lookup();
-  const auto keys = arguments.subspan(1);
-  Ref values(PyTuple_New(std::ssize(keys)));
-  for (Py_ssize_t i = 0; i < std::ssize(keys); ++i) {
-    PyObject* value = stock ? module.registered(keys[i]) : nullptr;
-    PyTuple_SetItem(values.get(), i, (value ? Ref::to(value) : module.get(keys[i])).release());
-  }
-  return values;
+  return python::make_tuple(arguments.subspan(1), [&](PyObject* key) {
+    PyObject* value = stock ? module.registered(key) : nullptr;
+    return value ? Ref::to(value) : attribute(arguments[0], key);
+  });
 }
 
 }  // namespace
