@@ -7,6 +7,7 @@ from ridgeline._norm import options as _options
 from ridgeline._profiler.script import ScriptProfile
 from ridgeline._sparse.cusparselt import _cslt_compress, _cslt_sparse_mm, _cslt_sparse_mm_search
 from ridgeline._torch import call_clearly as _call_clearly
+from ridgeline._torch import ops as _ops
 from ridgeline._weight_norm import route as _weights
 
 import torch  # isort: skip  (after the binding, which explains a missing PyTorch)
@@ -57,7 +58,7 @@ def instance_norm_nvfuser_forward(
     running = _options.Running(_present(run_mean), _present(run_var), None, momentum)
     options = _instance_norm(use_input_stats, eps)
     out, (mean, var) = _call_clearly(
-        torch.ops.ridgeline.norm_tracking, *operands, *running, *options, True
+        _ops.norm_tracking.default, *operands, *running, *options, True
     )
     return [out.movedim(1, -1) if channels_last else out, mean, (var + eps).rsqrt()]
 
@@ -98,7 +99,7 @@ def instance_norm_nvfuser_backward(
     operands = (grad_output, input, weight, weight, None, None, None, statistics, None)
     wanted = _autograd.INPUT | _autograd.WEIGHT | _autograd.BIAS
     dx, dw, db = _call_clearly(
-        torch.ops.ridgeline.norm_grad, *operands, *_instance_norm(use_input_stats, 0.0), wanted
+        _ops.norm_grad.default, *operands, *_instance_norm(use_input_stats, 0.0), wanted
     )
     return [dx.movedim(1, -1) if channels_last else dx, dw, db]
 
