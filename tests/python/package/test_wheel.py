@@ -9,7 +9,7 @@ import pytest
 
 import ridgeline
 
-WHEELS = list((Path(__file__).parents[2] / "dist").glob(f"ridgeline-{ridgeline.__version__}-*.whl"))
+WHEELS = list((Path(__file__).parents[3] / "dist").glob(f"ridgeline-{ridgeline.__version__}-*.whl"))
 
 
 @pytest.mark.skipif(not WHEELS, reason="needs `make wheel`")

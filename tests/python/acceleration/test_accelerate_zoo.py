@@ -11,7 +11,7 @@ import ridgeline
 from model_checks import absorbed_biases, assert_same_results, count_fused
 from ridgeline._bench.zoo import ARCHITECTURES
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "accelerate.md").read_text(encoding="utf-8")
+MANUAL = (Path(__file__).parents[3] / "docs" / "accelerate.md").read_text(encoding="utf-8")
 # Norms, swapped, fused, and biases taken.
 COUNTS = {
     f"zoo-{package}-{title}": tuple(map(int, re.findall(r"\d+", numbers)))

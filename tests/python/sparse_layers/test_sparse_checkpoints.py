@@ -16,7 +16,7 @@ from ridgeline import sparse
 from ridgeline.nn import SparseLinear
 from sparse_oracle import FLOAT8, every_dtype, same
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 class Net(nn.Module):

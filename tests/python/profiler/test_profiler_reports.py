@@ -9,7 +9,7 @@ import pytest
 
 from ridgeline.profiler import LineProfile, LineStats, Report
 
-SAMPLE = Path(__file__).parent / "samples/profile-1.json"
+SAMPLE = Path(__file__).parents[1] / "samples/profile-1.json"
 HOSTILE = 'x = "</script><img src=x onerror=alert(1)> &amp; $files \x1b[2J"'
 
 

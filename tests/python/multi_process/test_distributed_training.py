@@ -234,7 +234,7 @@ def test_on_the_gpu(ranks, backend, cases, tmp_path):
 
 
 def test_the_example_learns():
-    example = Path(__file__).parents[2] / "examples" / "train_distributed.py"
+    example = Path(__file__).parents[3] / "examples" / "train_distributed.py"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     done = subprocess.run(

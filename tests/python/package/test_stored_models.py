@@ -8,7 +8,7 @@ import torch
 import ridgeline
 from model_checks import count_fused
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 @pytest.mark.parametrize(

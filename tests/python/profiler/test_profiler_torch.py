@@ -245,7 +245,7 @@ def test_pytorch_imported_under_the_profile(tmp_path):
 
 
 def test_the_example_finds_the_norms(tmp_path):
-    example = Path(__file__).parents[2] / "examples/profile_unet.py"
+    example = Path(__file__).parents[3] / "examples/profile_unet.py"
     text = python(example, tmp_path / "unet.html").stdout.partition("Hottest lines")[2]
     assert re.search(r"x = self.norm\(x\)  <- ridgeline.accelerate replaces InstanceNorm3d", text)
 
