@@ -46,8 +46,10 @@ struct Planner {
     return {lanes, ceil_div(run_packs(), packs), packs * pack};
   }
 
+  int row_lanes() const { return power_of_two_within(2 * run_packs() / kBatch, 2, kWarp); }
+
   RowSplit rows(int packs_per_thread) const {
-    const int lanes = power_of_two_within(2 * run_packs() / kBatch, 2, kWarp);
+    const int lanes = row_lanes();
     // A small tensor is spread thinner, to fill the card.
     const int64_t to_fill = ceil_div(problem.size() / pack, wave() * kThreads);
     return cut_runs(lanes,
@@ -119,6 +121,22 @@ struct Planner {
     return split;
   }
 
+  // One block for each statistic, with its runs cut so that all lanes have a piece.
+  std::optional<RowSplit> block() const {
+    if (problem.run < pack || (tuning.forced && !forces(Strategy::block))) return {};
+    const int lanes = row_lanes(), at_once = kThreads / lanes;
+    const int64_t runs = problem.group_size * problem.repeats;
+    const int64_t packs = ceil_div(run_packs(), ceil_div(at_once, runs));
+    const RowSplit split = cut_runs(lanes, std::min<int64_t>(packs, lanes * kMaxPacksPerThread));
+    const int64_t batches = ceil_div(problem.statistics(), wave()) *
+                            ceil_div(runs * split.pieces, at_once) *
+                            ceil_div(split.piece_size / pack, lanes * kBatch);
+    return tuning.forced || batches <= tuning.block_batches ? std::optional(split) : std::nullopt;
+  }
+
+  // Finishing, like a block for a short run, pays only while it saves launches on a small tensor.
+  bool has_few_statistics() const { return problem.statistics() <= 4 * wave(); }
+
   ResidentSplit resident_pieces(int most_bytes) const {
     const int pack_bytes = kPackBytes * (backward ? 2 : 1);
     ResidentSplit split{.rows = cut_runs(0, most_bytes / pack_bytes / kLinePacks * kLinePacks)};
@@ -128,15 +146,13 @@ struct Planner {
   }
 
   std::optional<ResidentSplit> resident() const {
+    if (forces(Strategy::block)) return {};
     ResidentSplit split = resident_pieces(tuning.resident_run_bytes);
     if (split.team > 1) return pipeline();
     split.rows.lanes =
         power_of_two_within(split.tile_bytes / tuning.resident_thread_bytes, kWarp, kThreads);
     split.blocks = problem.statistics();
-    // Finishing, like a block for a short run, pays only while it saves launches on a small tensor.
-    const bool small = split.blocks <= 4 * wave();
-    split.finishes = backward && small && problem.samples == 1;
-    const bool pays = split.tile_bytes >= tuning.resident_min_bytes || small;
+    const bool pays = split.tile_bytes >= tuning.resident_min_bytes || has_few_statistics();
     return pays || forces(Strategy::resident) ? std::optional(split) : std::nullopt;
   }
 
@@ -206,6 +222,16 @@ Plan make_plan(const Problem& problem, Stages stages, bool aligned, const Gpu& g
       plan.parts = std::max(plan.parts, 2 * resident->rows.parts(problem));
     }
   }
+  const bool in_stages = plan.strategy == Strategy::rows || plan.strategy == Strategy::columns;
+  if (const auto block = fuses && in_stages ? planner.block() : std::nullopt) {
+    plan.strategy = Strategy::block;
+    plan.reduce_rows = *block;
+    plan.parts = block->parts(problem);
+  }
+  const bool block_per_statistic = plan.strategy == Strategy::block ||
+                                   (plan.strategy == Strategy::resident && plan.resident.team == 1);
+  plan.finishes = stages.backward && block_per_statistic && problem.samples == 1 &&
+                  planner.has_few_statistics();
   if (!stages.reduce) plan.parts = 0;
   return plan;
 }
@@ -225,6 +251,8 @@ std::string to_string(const Plan& plan) {
                     " apply=", to_string(plan.apply_columns));
     case Strategy::tile:
       return concat(head, " tiles=", to_string(plan.reduce_columns));
+    case Strategy::block:
+      return concat(head, " pieces=", to_string(plan.reduce_rows));
     default:
       return concat(head, " pieces=", to_string(plan.resident.rows), " team=", plan.resident.team,
                     " slots=", plan.resident.slots);

@@ -21,8 +21,6 @@ struct ResidentSplit {
   int slots = 1;  // tiles per block
   /// A team of several takes the pipeline. These count its steps, which are a piece per block.
   int lag = 0, prefetch_steps = 0;
-  /// With one sample, a block has all that its channel's gradients sum over, and writes them.
-  bool finishes = false;
 };
 
 /// How a call runs on a GPU. The members of other strategies are unused, except that `resident`
@@ -33,9 +31,11 @@ struct Plan {
   int pack = 1;  // elements
   bool chained = false;
 
-  RowSplit reduce_rows, apply_rows;
+  RowSplit reduce_rows, apply_rows;           // `block` uses the first for both
   ColumnSplit reduce_columns, apply_columns;  // `tile` uses the first for both
   ResidentSplit resident;
+  /// With one sample, a block has all that its channels' gradients sum over, and writes them.
+  bool finishes = false;
 
   /// Room for partial results, per cell.
   int64_t parts = 0;

@@ -12,7 +12,7 @@
 namespace ridgeline::norm {
 namespace {
 
-constexpr std::array kStrategyNames{"rows", "columns", "resident", "tile"};
+constexpr std::array kStrategyNames{"rows", "columns", "resident", "tile", "block"};
 
 struct Field {
   std::string_view name;
@@ -42,6 +42,7 @@ constexpr Field kFields[] = {
     {"pipeline_slack", &Tuning::pipeline_slack, 0, kMaxSlots},
     {"pipeline_min_steps", &Tuning::pipeline_min_steps, 0, kLarge},
     {"tile_batches", &Tuning::tile_batches, 0, kLarge},
+    {"block_batches", &Tuning::block_batches, 0, kLarge},
 };
 
 bool apply_item(std::string_view item, Tuning& tuning) {
@@ -68,7 +69,8 @@ Tuning parse_tuning(std::string_view text) {
     const std::string_view item = text.substr(0, text.find(','));
     if (!apply_item(item, tuning)) {
       throw std::invalid_argument(concat(
-          "RIDGELINE_PLAN must list rows, columns, resident, tile or field=value in range, got '",
+          "RIDGELINE_PLAN must list rows, columns, resident, tile, block or field=value in range,"
+          " got '",
           item, "'"));
     }
     text.remove_prefix(std::min(text.size(), item.size() + 1));

@@ -6,7 +6,7 @@
 
 namespace ridgeline::norm {
 
-enum class Strategy : std::uint8_t { rows, columns, resident, tile };
+enum class Strategy : std::uint8_t { rows, columns, resident, tile, block };
 
 const char* name_of(Strategy strategy);
 
@@ -40,6 +40,7 @@ struct Tuning {
   int pipeline_min_steps = 8;
 
   int tile_batches = 4;
+  int block_batches = 8;  // one after another, over all waves of blocks
 };
 
 /// Reads a comma-separated list of a strategy and of `field=value` pairs, as in RIDGELINE_PLAN.

@@ -223,7 +223,8 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Values(
         "cpu", "rows,row_reduce_packs=1", "rows,vectors=0", "columns,column_reduce_width=3",
         "columns,vectors=0,hopper=0", "resident",
-        "resident,resident_run_bytes=256,pipeline_tile_bytes=256,pipeline_thread_bytes=4", "tile"));
+        "resident,resident_run_bytes=256,pipeline_tile_bytes=256,pipeline_thread_bytes=4", "tile",
+        "block"));
 
 TEST(NormErrors, NothingIsWrittenWithTooLittleWorkspace) {
   Buffer<float> x({}, {1, 2, 3, 4});

@@ -55,12 +55,22 @@ TEST(Plan, StrategyFollowsLayoutSizeAndCard) {
 TEST(Plan, BackwardOfOneSmallSampleTakesOneLaunch) {
   const auto finishes = [](const Dims& sizes, Stages stages) {
     const Problem problem = problem_of(NormKind::instance, sizes, {0, 1, 2});
-    return make_plan(problem, stages, true, h100(), {}).resident.finishes;
+    return make_plan(problem, stages, true, h100(), {}).finishes;
   };
   EXPECT_TRUE(finishes({1, 64, 784}, kBackward));
   EXPECT_FALSE(finishes({1, 64, 784}, kForward));
   EXPECT_FALSE(finishes({2, 64, 784}, kBackward));
   EXPECT_FALSE(finishes({1, 64, 1 << 21}, kBackward));
+}
+
+TEST(Plan, SmallChannelsFirstBatchNormTakesOneLaunchEachWay) {
+  for (const Dims& sizes : {Dims{4, 64, 64}, Dims{1, 64, 112 * 112 * 2}, Dims{16, 256, 196}}) {
+    const Problem problem = problem_of(NormKind::batch, sizes, {0, 1, 2});
+    EXPECT_EQ(make_plan(problem, kForward, true, h100(), {}).strategy, Strategy::block);
+    const Plan backward = make_plan(problem, kBackward, true, h100(), {});
+    EXPECT_EQ(backward.strategy, Strategy::block);
+    EXPECT_TRUE(backward.finishes);
+  }
 }
 
 TEST(Plan, OddSizesKeepFullPacks) {
@@ -90,7 +100,7 @@ TEST(Plan, AlwaysCoversTheTensorAndFitsTheCard) {
     return static_cast<int64_t>(1 + random() % (2U << random() % bits));
   };
   const AxisOrder orders[] = {{0, 1, 2}, {0, 2, 1}, {1, 2, 0}};
-  const char* tunings[] = {"", "rows", "columns", "resident", "tile", "vectors=0"};
+  const char* tunings[] = {"", "rows", "columns", "resident", "tile", "block", "vectors=0"};
   for (int i = 0; i < 20000 && !HasFailure(); ++i) {
     const int64_t groups = size(5);
     const Problem problem =
@@ -106,6 +116,7 @@ TEST(Plan, AlwaysCoversTheTensorAndFitsTheCard) {
       continue;
     }
     expect_covers(problem, plan, plan.reduce_rows);
+    if (plan.strategy == Strategy::block) continue;
     expect_covers(problem, plan, plan.apply_rows);
     if (plan.strategy != Strategy::resident) continue;
     const ResidentSplit& split = plan.resident;

@@ -29,6 +29,7 @@ GPU_PLANS = [
     "resident,resident_run_bytes=256,pipeline_tile_bytes=256",
     "resident,resident_run_bytes=1024,pipeline_tile_bytes=4096,pipeline_slack=0,hopper=0",
     "tile",
+    "block",
 ]
 
 

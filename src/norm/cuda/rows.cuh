@@ -9,49 +9,69 @@ namespace ridgeline::norm {
 
 /// One thread's share of a piece.
 template <class E, int V>
-struct RowLane {
-  int lanes, lane;
-  int64_t index;
+class RowLane {
+  using Pass = typename E::Pass;
 
-  __device__ __forceinline__ RowLane(const RowSplit& split, int64_t block)
-      : lanes(split.lanes),
-        lane(threadIdx.x & (lanes - 1)),
-        index(cuda::lane_group(block, lanes)) {}
+ public:
+  __device__ __forceinline__ RowLane(const RowSplit& split, int64_t piece)
+      : lanes_(split.lanes), lane_(threadIdx.x & (lanes_ - 1)), index_(piece) {}
 
+  /// Writes the piece's partial result, if it lies before `end`. The whole warp must call this.
+  __device__ __forceinline__ void reduce(const E& elements, const RowSplit& split,
+                                         int64_t end) const {
+    using Total = typename Pass::Total;
+    const Pass& pass = elements.pass;
+    Total total{};
+    if (index_ < end) {
+      const RowPiece piece(pass.problem, split, V, index_);
+      Tally<typename Pass::Real, 1> tally;
+      reduce_packs<V>(elements, walk(piece), tally,
+                      [&] { tally.lane[0] = pass.prior(piece.cell); });
+      total = tally.template total<Total>(0);
+      for_each_stray(piece, [&](int64_t at) {
+        total = merge(total, total_of_stray(elements, tally.lane[0], at));
+      });
+    }
+    total = cuda::reduce_lanes(total, lanes_);
+    if (index_ < end && lane_ == 0) static_cast<Total*>(pass.partials)[index_] = total;
+  }
+
+  /// `summary_of(cell)` is called while the first loads are on their way.
+  template <class SummaryOf>
+  __device__ __forceinline__ void apply(const E& elements, const RowSplit& split,
+                                        const SummaryOf& summary_of) const {
+    const Pass& pass = elements.pass;
+    const RowPiece piece(pass.problem, split, V, index_);
+    Coefficients<typename Pass::Real> coefficients[1];
+    apply_packs<V>(elements, walk(piece), coefficients, [&] {
+      coefficients[0] = pass.coefficients(summary_of(piece.cell), piece.cell);
+    });
+    for_each_stray(piece, [&](int64_t at) { apply_to_stray(elements, coefficients[0], at); });
+  }
+
+ private:
   __device__ __forceinline__ Walk walk(const RowPiece& piece) const {
-    return {piece.begin + lane * V, piece.end, lanes * V, kBatch * lanes * V};
+    return {piece.begin + lane_ * V, piece.end, lanes_ * V, kBatch * lanes_ * V};
   }
 
   template <class Visit>
   __device__ __forceinline__ void for_each_stray(const RowPiece& piece, const Visit& visit) const {
     const int strays = V > 1 && piece.owns_strays ? piece.run.strays() : 0;
 #pragma unroll 1
-    for (int i = lane; i < strays; i += lanes) visit(piece.run.stray(i));
+    for (int i = lane_; i < strays; i += lanes_) visit(piece.run.stray(i));
   }
+
+  int lanes_, lane_;
+  int64_t index_;
 };
 
 template <class E, int V>
 __global__ void __launch_bounds__(kThreads, E::kRowBlocks)
     reduce_rows(const __grid_constant__ typename E::Pass pass, const RowSplit split,
                 int64_t pieces) {
-  using Total = typename E::Pass::Total;
   cuda::allow_next_kernel();
   const E elements{pass};
-  const RowLane<E, V> own(split, blockIdx.x);
-
-  Total total{};
-  if (own.index < pieces) {
-    const RowPiece piece(pass.problem, split, V, own.index);
-    Tally<typename E::Pass::Real, 1> tally;
-    reduce_packs<V>(elements, own.walk(piece), tally,
-                    [&] { tally.lane[0] = pass.prior(piece.cell); });
-    total = tally.template total<Total>(0);
-    own.for_each_stray(piece, [&](int64_t at) {
-      total = merge(total, total_of_stray(elements, tally.lane[0], at));
-    });
-  }
-  total = cuda::reduce_lanes(total, own.lanes);
-  if (own.index < pieces && own.lane == 0) static_cast<Total*>(pass.partials)[own.index] = total;
+  RowLane<E, V>(split, cuda::lane_group(blockIdx.x, split.lanes)).reduce(elements, split, pieces);
 }
 
 template <class E, int V>
@@ -60,16 +80,12 @@ __global__ void __launch_bounds__(kThreads, E::kRowBlocks)
                int64_t pieces) {
   const E elements{pass};
   // Backwards, because what the reduction read last is still in L2.
-  const RowLane<E, V> own(split, gridDim.x - 1 - blockIdx.x);
-  if (own.index >= pieces) return;
-
-  const RowPiece piece(pass.problem, split, V, own.index);
-  Coefficients<typename E::Pass::Real> coefficients[1];
-  apply_packs<V>(elements, own.walk(piece), coefficients, [&] {
+  const int64_t piece = cuda::lane_group(gridDim.x - 1 - blockIdx.x, split.lanes);
+  if (piece >= pieces) return;
+  RowLane<E, V>(split, piece).apply(elements, split, [&](Cell cell) {
     cuda::wait_for_previous_kernel();
-    coefficients[0] = pass.coefficients(pass.published(piece.cell), piece.cell);
+    return pass.published(cell);
   });
-  own.for_each_stray(piece, [&](int64_t at) { apply_to_stray(elements, coefficients[0], at); });
 }
 
 }  // namespace ridgeline::norm

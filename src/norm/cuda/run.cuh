@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/launch.cuh"
+#include "norm/cuda/block.cuh"
 #include "norm/cuda/columns.cuh"
 #include "norm/cuda/merge.cuh"
 #include "norm/cuda/pipeline.cuh"
@@ -24,10 +25,15 @@ struct GpuRun {
     if (plan.pack == 1) return run_in_stages<General, 1>();
     if constexpr (std::is_same_v<T, double>) {
       run_in_stages<General, kFullPack<T>>();
+    } else if (plan.strategy == Strategy::block) {
+      // It waits on latency, so kernels for each fusion would gain nothing.
+      launcher.launch(normalise_in_block<General>, {pass.problem.statistics(), kThreads}, pass,
+                      plan.reduce_rows, plan.finishes);
+      merge(false, !plan.finishes);
     } else {
       with_fusion(pass, [&]<class Fusion>(Fusion) {
         using E = Elements<T, Pass, Fusion>;
-        if (run_in_one_kernel<E>()) return merge(false, !plan.resident.finishes);
+        if (run_in_one_kernel<E>()) return merge(false, !plan.finishes);
         run_in_stages<E, kFullPack<T>>();
       });
     }
@@ -65,7 +71,7 @@ struct GpuRun {
     pass.parts = split.rows.parts(pass.problem);
     if (split.team == 1) {
       launcher.launch(normalise_run<E>, {split.blocks, split.rows.lanes, split.tile_bytes}, pass,
-                      split.rows, split.finishes);
+                      split.rows, plan.finishes);
       return true;
     }
     const int64_t pieces = pass.problem.cells() * pass.parts;
