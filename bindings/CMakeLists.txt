@@ -31,8 +31,10 @@ endfunction()
 
 find_python_package(torch)
 if(EXISTS "${torch_root}/include/torch/csrc/stable/c/shim.h")
-  add_binding(ridgeline_torch torch/direct.cpp torch/modules.cpp torch/norm.cpp torch/sparse.cpp
-    torch/tensors.cpp torch/weight_norm.cpp)
+  set(eager chain init internals layer module norm_call pending rules weight_batch)
+  list(TRANSFORM eager REPLACE ".+" "torch/eager/\\0.cpp")
+  add_binding(ridgeline_torch torch/norm.cpp torch/norm_ops.cpp torch/sparse.cpp torch/tensors.cpp
+    torch/weight_norm.cpp ${eager})
   use_python(ridgeline_torch)
   target_include_directories(ridgeline_torch PRIVATE .)
   target_include_directories(ridgeline_torch SYSTEM PRIVATE ${torch_root}/include)

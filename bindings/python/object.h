@@ -3,6 +3,7 @@
 
 #include <Python.h>
 
+#include <algorithm>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -34,6 +35,7 @@ class Ref {
   ~Ref() { Py_XDECREF(object_); }
 
   PyObject* get() const { return object_; }
+  explicit operator bool() const { return object_ != nullptr; }
   PyObject* release() { return std::exchange(object_, nullptr); }
 
  private:
@@ -52,6 +54,90 @@ inline Ref attribute(PyObject* object, PyObject* name) {
 
 /// A name for quick, repeated lookups.
 inline Ref intern(const char* text) { return Ref(PyUnicode_InternFromString(text)); }
+
+template <std::size_t N>
+struct Literal {
+  char text[N];
+  constexpr Literal(const char (&literal)[N]) { std::copy_n(literal, N, text); }
+};
+
+/// `"weight"_name` is interned once, and never freed.
+template <Literal kName>
+PyObject* operator""_name() {
+  static PyObject* const name = intern(kName.text).release();
+  return name;
+}
+
+/// For the functions that return a negative number when they raise.
+inline bool checked(Py_ssize_t result) {
+  if (result < 0) throw Raised{};
+  return result > 0;
+}
+
+inline bool is_true(PyObject* object) { return checked(PyObject_IsTrue(object)); }
+
+inline PyObject* type_of(PyObject* object) { return reinterpret_cast<PyObject*>(Py_TYPE(object)); }
+
+inline bool is_instance(PyObject* object, PyObject* type) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type)) != 0;
+}
+
+/// Borrowed, and null if it is absent.
+inline PyObject* entry(PyObject* dict, PyObject* key) {
+  PyObject* value = PyDict_GetItemWithError(dict, key);
+  if (value == nullptr && PyErr_Occurred() != nullptr) throw Raised{};
+  return value;
+}
+
+inline PyObject* pointer(PyObject* object) { return object; }
+inline PyObject* pointer(const Ref& object) { return object.get(); }
+
+/// These take `Ref`s and pointers alike.
+Ref call(const auto& function, const auto&... arguments) {
+  return Ref(PyObject_CallFunctionObjArgs(pointer(function), pointer(arguments)..., nullptr));
+}
+
+Ref call_method(const auto& object, PyObject* name, const auto&... arguments) {
+  return Ref(PyObject_CallMethodObjArgs(pointer(object), name, pointer(arguments)..., nullptr));
+}
+
+Ref get(const auto& object, PyObject* name) { return attribute(pointer(object), name); }
+
+void set(const auto& object, PyObject* name, const auto& value) {
+  checked(PyObject_SetAttr(pointer(object), name, pointer(value)));
+}
+
+Ref pack(const auto&... items) { return Ref(PyTuple_Pack(sizeof...(items), pointer(items)...)); }
+
+/// Borrowed.
+PyObject* item(const auto& tuple, Py_ssize_t index) {
+  PyObject* value = PyTuple_GetItem(pointer(tuple), index);
+  if (value == nullptr) throw Raised{};
+  return value;
+}
+
+Py_ssize_t length(const auto& object) {
+  const Py_ssize_t size = PyObject_Size(pointer(object));
+  checked(size);
+  return size;
+}
+
+bool equal(const auto& first, const auto& second) {
+  return checked(PyObject_RichCompareBool(pointer(first), pointer(second), Py_EQ));
+}
+
+/// Calls `visit` with each item, until it returns false.
+void for_each(const auto& iterable, const auto& visit) {
+  const Ref iterator(PyObject_GetIter(pointer(iterable)));
+  while (PyObject* next = PyIter_Next(iterator.get())) {
+    if (!visit(Ref(next).get())) return;
+  }
+  if (PyErr_Occurred() != nullptr) throw Raised{};
+}
+
+inline Ref from_integer(std::int64_t value) { return Ref(PyLong_FromLongLong(value)); }
+inline Ref from_real(double value) { return Ref(PyFloat_FromDouble(value)); }
+inline PyObject* from_bool(bool value) { return value ? Py_True : Py_False; }
 
 inline std::int64_t to_integer(PyObject* object) {
   const std::int64_t value = PyLong_AsLongLong(object);
@@ -130,11 +216,13 @@ Ref make_tuple(Arguments objects, Convert convert) {
   return tuple;
 }
 
-/// Describes `kBody(self, arguments)` to Python, and turns its exceptions into Python's.
-template <Ref (*kBody)(PyObject*, Arguments)>
+/// Describes `kBody(self, arguments)` to Python, and turns its exceptions into Python's. It gets
+/// `kLeast` arguments or more.
+template <Ref (*kBody)(PyObject*, Arguments), int kLeast = 0>
 PyMethodDef function(const char* name) {
   const auto call = +[](PyObject* self, PyObject* const* first, Py_ssize_t count) -> PyObject* {
     try {
+      if (count < kLeast) throw std::invalid_argument("too few arguments");
       return kBody(self, Arguments(first, count)).release();
     } catch (const Raised&) {
       return nullptr;
@@ -146,6 +234,18 @@ PyMethodDef function(const char* name) {
   const auto untyped = reinterpret_cast<void (*)()>(call);
   return {name, reinterpret_cast<PyCFunction>(untyped), METH_FASTCALL, nullptr};
 }
+
+/// Sets Python's error aside, so that other calls can be made. It replaces any that they raise.
+class HeldError {
+ public:
+  HeldError() { PyErr_Fetch(&type_, &value_, &traceback_); }
+  HeldError(const HeldError&) = delete;
+  HeldError& operator=(const HeldError&) = delete;
+  ~HeldError() { PyErr_Restore(type_, value_, traceback_); }
+
+ private:
+  PyObject *type_ = nullptr, *value_ = nullptr, *traceback_ = nullptr;
+};
 
 /// Lets other threads run.
 class Unlocked {

@@ -60,22 +60,10 @@ BasicTensorView<Void> view_of(const Viewer& viewer, const char* name, const Tens
           Dims(sizes.begin(), sizes.end()), Dims(strides.begin(), strides.end()), device};
 }
 
-// The stable ABI reports only that an allocation failed. Python turns this text back into
-// torch.OutOfMemoryError.
+// The stable ABI reports only that an allocation failed.
 [[noreturn]] void out_of_memory(std::size_t bytes) {
-  throw std::runtime_error("ridgeline: out of memory, tried to allocate " + std::to_string(bytes) +
-                           " bytes");
-}
-
-// Only CUDA builds of PyTorch have this function, so it cannot be linked.
-void* current_stream(int device) {
-  using Getter = AOTITorchError (*)(std::int32_t, void**);
-  static const auto getter = reinterpret_cast<Getter>(dlsym(
-      dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
-  if (getter == nullptr) throw std::runtime_error("ridgeline: this PyTorch has no CUDA streams");
-  void* stream = nullptr;
-  TORCH_ERROR_CODE_CHECK(getter(device, &stream));
-  return stream;
+  throw OutOfMemory("ridgeline: out of memory, tried to allocate " + std::to_string(bytes) +
+                    " bytes");
 }
 
 // The first touch of fresh memory costs several times what a kernel does, unless its pages are
@@ -149,6 +137,17 @@ std::optional<ConstTensorView> Viewer::read(const char* name, const MaybeTensor&
 
 std::optional<TensorView> Viewer::write(const char* name, const MaybeTensor& tensor) const {
   return tensor ? std::optional(write(name, *tensor)) : std::nullopt;
+}
+
+// Only CUDA builds of PyTorch have this function, so it cannot be linked.
+void* current_stream(int device) {
+  using Getter = AOTITorchError (*)(std::int32_t, void**);
+  static const auto getter = reinterpret_cast<Getter>(dlsym(
+      dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
+  if (getter == nullptr) throw std::runtime_error("ridgeline: this PyTorch has no CUDA streams");
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(getter(device, &stream));
+  return stream;
 }
 
 Tensor allocate(const Dims& sizes, DType dtype, Device device) {

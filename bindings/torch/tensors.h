@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <stdexcept>
 #include <type_traits>
 
 #include "ridgeline/context.h"
@@ -25,6 +26,14 @@ struct Viewer {
   std::optional<ConstTensorView> read(const char* name, const MaybeTensor& tensor) const;
   std::optional<TensorView> write(const char* name, const MaybeTensor& tensor) const;
 };
+
+/// Its text starts "ridgeline: out of memory", by which Python knows it behind the dispatcher.
+struct OutOfMemory : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// The current stream of a CUDA device.
+void* current_stream(int device);
 
 Tensor allocate(const Dims& sizes, DType dtype, Device device);
 Tensor allocate_like(const Tensor& tensor);

@@ -2,12 +2,12 @@
 
 from ridgeline import _activation
 from ridgeline import nn as _nn
-from ridgeline._norm import autograd as _autograd
 from ridgeline._norm import options as _options
+from ridgeline._norm.running import mark_written as _mark_written
 from ridgeline._profiler.script import ScriptProfile
 from ridgeline._sparse.cusparselt import _cslt_compress, _cslt_sparse_mm, _cslt_sparse_mm_search
-from ridgeline._torch import call_clearly as _call_clearly
 from ridgeline._torch import ops as _ops
+from ridgeline._torch.errors import call_clearly as _call_clearly
 from ridgeline._weight_norm import route as _weights
 
 import torch  # isort: skip  (after the binding, which explains a missing PyTorch)
@@ -54,12 +54,13 @@ def instance_norm_nvfuser_forward(
     A 0-dimensional tensor means absent. With `channels_last` the input is shaped (N, ..., C).
     """
     x = input.movedim(-1, 1) if channels_last else input
-    operands = (x, _present(weight), _present(bias), None, None, None)
+    operands = _options.Operands(x, _present(weight), _present(bias))
     running = _options.Running(_present(run_mean), _present(run_var), None, momentum)
     options = _instance_norm(use_input_stats, eps)
     out, (mean, var) = _call_clearly(
         _ops.norm_tracking.default, *operands, *running, *options, True
     )
+    _mark_written(running, options)
     return [out.movedim(1, -1) if channels_last else out, mean, (var + eps).rsqrt()]
 
 
@@ -96,8 +97,8 @@ def instance_norm_nvfuser_backward(
         weight = save_mean.new_ones(input.shape[1])
     statistics = torch.stack([save_mean, save_invstd.reciprocal().square()])
     # The bias does not enter these gradients: only its shape and dtype are needed.
-    operands = (grad_output, input, weight, weight, None, None, None, statistics, None)
-    wanted = _autograd.INPUT | _autograd.WEIGHT | _autograd.BIAS
+    operands = (grad_output, *_options.Operands(input, weight, weight), statistics, None)
+    wanted = _options.gradient_bits(["input", "weight", "bias"])
     dx, dw, db = _call_clearly(
         _ops.norm_grad.default, *operands, *_instance_norm(use_input_stats, 0.0), wanted
     )

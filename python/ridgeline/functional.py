@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ridgeline._activation import activation_named as _activation_named
 from ridgeline._norm import options as _options
-from ridgeline._norm.route import normalise as _normalise
+from ridgeline._norm.route import run_norm as _run_norm
 from ridgeline._weight_norm import route as _weights
 
 if TYPE_CHECKING:
@@ -42,7 +42,8 @@ def instance_norm(
     code, number, slope = _activation_named(activation, negative_slope)
     options = _options.Options(_options.INSTANCE, 1, use_input_stats, eps, code, number)
     running = _running(running_mean, running_var, momentum)
-    return _normalise(input, weight, bias, residual, input_bias, slope, running, options)
+    operands = _options.Operands(input, weight, bias, residual, input_bias, slope)
+    return _run_norm(operands, running, options)
 
 
 def batch_norm(
@@ -64,7 +65,8 @@ def batch_norm(
     code, number, slope = _activation_named(activation, negative_slope)
     options = _options.Options(_options.BATCH, 1, training, eps, code, number)
     running = _running(running_mean, running_var, momentum)
-    return _normalise(input, weight, bias, residual, input_bias, slope, running, options)
+    operands = _options.Operands(input, weight, bias, residual, input_bias, slope)
+    return _run_norm(operands, running, options)
 
 
 def group_norm(
@@ -82,9 +84,8 @@ def group_norm(
     """Normalises each group of channels of each sample. `weight` and `bias` are (C,) or (N, C)."""
     code, number, slope = _activation_named(activation, negative_slope)
     options = _options.Options(_options.GROUP, num_groups, True, eps, code, number)
-    return _normalise(
-        input, weight, bias, residual, input_bias, slope, _options.NOT_RUNNING, options
-    )
+    operands = _options.Operands(input, weight, bias, residual, input_bias, slope)
+    return _run_norm(operands, _options.NOT_RUNNING, options)
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int | None = 0, *, eps: float = 0.0) -> Tensor:

@@ -2,14 +2,16 @@
 
 Each norm is a subclass of PyTorch's, with the same arguments and `state_dict`, plus `activation`
 and `negative_slope`. `forward(input, residual=None)` adds the residual before the activation.
+A layer of PyTorch's that `accelerate` has swapped counts as an instance too.
 """
 
-from ridgeline._norm import layer as _layer
-from ridgeline._norm import sync as _sync
+from ridgeline import _layers
+from ridgeline._accelerate.model import fold_weight_norms
 from ridgeline._sparse.layer import SparseLinear
-from ridgeline._weight_norm.layers import fold_weight_norms, remove_weight_norm, weight_norm
+from ridgeline._weight_norm.layers import remove_weight_norm, weight_norm
 
-import torch  # isort: skip  (after the binding, which explains a missing PyTorch)
+# After the binding, which explains a missing PyTorch.
+from torch.nn.modules import batchnorm as _batch, instancenorm as _instance  # isort: skip
 
 __all__ = [
     "BatchNorm1d",
@@ -27,33 +29,33 @@ __all__ = [
 ]
 
 
-class InstanceNorm1d(_layer.FusedInstanceNorm, torch.nn.InstanceNorm1d):
+class InstanceNorm1d(_layers.FusedInstanceNorm, _instance.InstanceNorm1d):
     """Instance norm of (N, C, L) or (C, L)."""
 
 
-class InstanceNorm2d(_layer.FusedInstanceNorm, torch.nn.InstanceNorm2d):
+class InstanceNorm2d(_layers.FusedInstanceNorm, _instance.InstanceNorm2d):
     """Instance norm of (N, C, H, W) or (C, H, W)."""
 
 
-class InstanceNorm3d(_layer.FusedInstanceNorm, torch.nn.InstanceNorm3d):
+class InstanceNorm3d(_layers.FusedInstanceNorm, _instance.InstanceNorm3d):
     """Instance norm of (N, C, D, H, W) or (C, D, H, W)."""
 
 
-class BatchNorm1d(_layer.FusedBatchNorm, torch.nn.BatchNorm1d):
+class BatchNorm1d(_layers.FusedBatchNorm, _batch.BatchNorm1d):
     """Batch norm of (N, C) or (N, C, L)."""
 
 
-class BatchNorm2d(_layer.FusedBatchNorm, torch.nn.BatchNorm2d):
+class BatchNorm2d(_layers.FusedBatchNorm, _batch.BatchNorm2d):
     """Batch norm of (N, C, H, W)."""
 
 
-class BatchNorm3d(_layer.FusedBatchNorm, torch.nn.BatchNorm3d):
+class BatchNorm3d(_layers.FusedBatchNorm, _batch.BatchNorm3d):
     """Batch norm of (N, C, D, H, W)."""
 
 
-class SyncBatchNorm(_sync.FusedSyncBatchNorm):
+class SyncBatchNorm(_layers.FusedSyncBatchNorm):
     """Batch norm of (N, C, ...), in training over the batches of all ranks of a process group."""
 
 
-class GroupNorm(_layer.FusedGroupNorm):
+class GroupNorm(_layers.FusedGroupNorm):
     """Group norm of (N, C, ...)."""

@@ -1,7 +1,7 @@
-"""Rewrites chains such as `act(norm(conv(x)) + y)` into calls to `pending`.
+"""Rewrites expressions into calls to `chain`, in their own order of evaluation.
 
-A *lazy* expression may evaluate to a pending layer. An *inert* one only looks things up, so it may
-be evaluated early or twice.
+`lazy` gives an expression that may evaluate to pending work. `careful` gives a real value, and lets
+other work wait across the few things that are harmless. `plain` is for where nothing waits.
 """
 
 import ast
@@ -9,159 +9,260 @@ import copy
 from collections.abc import Collection
 from typing import Any
 
-from ridgeline._accelerate.activations import METHODS
+from ridgeline._accelerate.chain import WAITING, Following
+from ridgeline._accelerate.stock import TENSOR_METHODS
 
 RUNTIME = "_ridgeline_runtime"
-INERT_BUILTINS = frozenset({"enumerate", "getattr", "hasattr", "isinstance", "len", "range", "zip"})
-
-_INERT_NODES = (
-    *(ast.Name, ast.Constant, ast.Attribute, ast.Subscript, ast.Slice, ast.Tuple, ast.keyword),
-    *(
-        ast.BoolOp,
-        ast.BinOp,
-        ast.UnaryOp,
-        ast.Compare,
-        ast.IfExp,
-        ast.JoinedStr,
-        ast.FormattedValue,
-    ),
-    *(ast.boolop, ast.operator, ast.unaryop, ast.cmpop, ast.expr_context),
-)
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
-
-Callees = list[ast.expr] | None
-"""All that an expression calls, or None if it may do more than call them."""
+BUILTINS = frozenset({"enumerate", "getattr", "hasattr", "isinstance", "len", "range", "zip"})
+"""Those that the rewrite understands, unless the file has its own."""
+_LOOKUPS = {"getattr": "attribute", "hasattr": "has_attribute"}
+OWN_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.pattern)
 
 
-def runtime_call(name: str, *args: ast.expr, keywords: Collection[ast.keyword] = ()) -> ast.Call:
-    function = ast.Attribute(ast.Name(RUNTIME, ast.Load()), name, ast.Load())
-    return ast.Call(function, list(args), list(keywords))
-
-
-def settled(node: ast.expr, obstacle: str) -> ast.expr:
-    return runtime_call("settle", node, ast.Constant(obstacle))
-
-
-def used_at(line: int) -> str:
-    return f"line {line} needs its output as it is"
-
-
-def held(node: ast.expr, callees: Callees, line: int) -> ast.expr:
-    obstacle = f"line {line} runs other code before its output is used"
-    if callees is None:
-        return settled(node, obstacle)
-    if not callees:
-        return node
-    return runtime_call("hold", node, ast.Constant(obstacle), *copy.deepcopy(callees))
+def load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
 
 
 def names_in(node: ast.AST) -> list[str]:
     return [child.id for child in ast.walk(node) if isinstance(child, ast.Name)]
 
 
-def _joined(first: Callees, second: Callees) -> Callees:
-    return None if first is None or second is None else first + second
+def from_runtime(name: str) -> ast.expr:
+    return ast.Attribute(load(RUNTIME), name, ast.Load())
 
 
-def _activation_method(node: ast.expr) -> ast.Attribute | None:
+def _tuple(items: list[ast.expr]) -> ast.expr:
+    return ast.Tuple(items, ast.Load())
+
+
+def _is_unpacked(call: ast.Call) -> bool:
+    starred = any(isinstance(argument, ast.Starred) for argument in call.args)
+    return starred or any(keyword.arg is None for keyword in call.keywords)
+
+
+def _root(node: ast.expr) -> str | None:
+    """The variable in which a look-up starts."""
     match node:
-        case ast.Call(func=ast.Attribute() as method, args=[], keywords=[]):
-            return method if method.attr in METHODS else None
-    return None
+        case (
+            ast.Attribute(owner) | ast.Subscript(owner) | ast.Call(ast.Name("getattr"), [owner, *_])
+        ):
+            return _root(owner)
+    return node.id if isinstance(node, ast.Name) else None
 
 
 class Expressions:
-    """For one function. `variables` are its local names, and `builtins` the inert ones it sees."""
+    """For one method, whose first argument is `module`."""
 
-    def __init__(self, variables: Collection[str], builtins: Collection[str]) -> None:
-        self.variables = variables
-        self.builtins = builtins
+    def __init__(
+        self, file: str, module: str, variables: Collection[str], builtins: Collection[str]
+    ) -> None:
+        self.file, self.module, self.variables, self.builtins = file, module, variables, builtins
+        self.holders: set[str] = set()
+        """The variables that may hold pending work."""
+        self.last_reads: Collection[str] = ()
+        """Those whose value the present statement reads once, and for the last time."""
         self.changed = False
 
-    def is_inert(self, node: ast.AST) -> bool:
-        return all(
-            isinstance(child, _INERT_NODES)
-            or (isinstance(child, ast.Call) and getattr(child.func, "id", None) in self.builtins)
-            for child in ast.walk(node)
-        )
+    def runtime(self, name: str, where: Any, *arguments: ast.expr) -> ast.expr:
+        place = ast.Constant(f"{self.file}:{where.lineno}")
+        call = ast.Call(from_runtime(name), [load(WAITING), place, *arguments], [])
+        return ast.copy_location(call, where)
 
-    def callees(self, node: ast.expr) -> Callees:
-        if self.is_inert(node):
-            return []
-        if isinstance(node, ast.BinOp):
-            return _joined(self.callees(node.left), self.callees(node.right))
-        if isinstance(node, ast.Subscript) and self.is_inert(node.slice):
-            return self.callees(node.value)
-        if isinstance(node, ast.Call) and self._is_link(node):
-            return _joined(self.callees(node.args[0]), [node.func])
+    def flush(self, where: Any) -> ast.expr:
+        """Its value is false."""
+        return ast.BoolOp(ast.And(), [load(WAITING), self.runtime("flush", where)])
+
+    def link(self, node: ast.expr) -> tuple[ast.expr, ast.expr] | None:
+        """The callee and the input, if this may be the call of a layer or an activation."""
+        if not isinstance(node, ast.Call) or _is_unpacked(node):
+            return None
+        match node:
+            case ast.Call(ast.Attribute(input, name), [], []) if name in TENSOR_METHODS:
+                method = ast.Subscript(
+                    from_runtime("TENSOR_METHODS"), ast.Constant(name), ast.Load()
+                )
+                return (method, input) if self.is_lazy(input) else None
+            case ast.Call(callee, [input], []) if _root(callee) in self.variables:
+                return callee, input
+            case ast.Call(callee, [input, *_]) if _root(callee) not in (None, *self.builtins):
+                return (callee, input) if self.is_lazy(input) else None
         return None
 
-    def lazy(
-        self, node: ast.expr, takeable: Collection[str], taken: dict[str, Callees], before: Callees
-    ) -> ast.expr | None:
-        """The lazy form of `node`, or None if it has none.
+    def is_lazy(self, node: ast.expr) -> bool:
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+            return self.is_lazy(node.left) or self.is_lazy(node.right)
+        return node.id in self.holders if isinstance(node, ast.Name) else bool(self.link(node))
 
-        It may consume the pending variables in `takeable`. Those it does are put in `taken`, each
-        with what runs before it is read; `before` is what runs before `node`.
-        """
-        result: ast.expr | None = None
-        if isinstance(node, ast.Name) and node.id in takeable:
-            taken[node.id] = before
+    def child_name(self, callee: ast.expr) -> str | None:
+        match callee:
+            case ast.Attribute(ast.Name(self.module), name):
+                return name
+        return None
+
+    def may_be_child(self, callee: ast.expr) -> bool:
+        return _root(callee) in self.variables
+
+    def following(self, then: Following) -> list[ast.expr]:
+        return [load(self.module) if then else ast.Constant(None), ast.Constant(then)]  # type: ignore[arg-type]
+
+    def lazy(self, node: Any, then: Following = ()) -> ast.expr:
+        if isinstance(node, ast.Name) and node.id in self.last_reads:
             return node
-        if isinstance(node, ast.Call) and self._is_link(node):
-            first = self.lazy(node.args[0], takeable, taken, before)
-            if first is not None or self._may_be_norm(node):
-                arguments = (first or self.eager(node.args[0]), *node.args[1:])
-                name = "call" if len(arguments) == 1 and not node.keywords else "call_with"
-                result = runtime_call(name, node.func, *arguments, keywords=node.keywords)
-        elif method := _activation_method(node):
-            if (first := self.lazy(method.value, takeable, taken, before)) is not None:
-                result = runtime_call("call_method", first, ast.Constant(method.attr))
-        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
-            left = self.lazy(node.left, takeable, taken, before)
-            right = self.lazy(node.right, takeable, taken, _joined(before, self.callees(node.left)))
-            if left is not None:
-                left = held(left, self.callees(node.right), node.lineno)
-            if left is not None or right is not None:
-                terms = (left or self.eager(node.left), right or self.eager(node.right))
-                result = runtime_call("add", *terms)
-        if result is None:
-            return None
+        if isinstance(node, ast.Name) or not self.is_lazy(node):
+            return self.careful(node)
         self.changed = True
-        return ast.copy_location(result, node)
+        if isinstance(node, ast.BinOp):
+            terms = self.lazy(node.left, then), self.lazy(node.right)
+            return self.runtime("add", node, *terms, ast.Constant(False))
+        if len(node.args) > 1 or node.keywords:
+            callee, input, *args = self._callee(node.func), self.lazy(node.args[0]), *node.args[1:]
+            keys: list[Any] = [ast.Constant(keyword.arg) for keyword in node.keywords]
+            keywords = ast.Dict(keys, [self.careful(keyword.value) for keyword in node.keywords])
+            positional = _tuple([self.careful(argument) for argument in args])
+            return self.runtime("call_with", node, callee, input, positional, keywords)
 
-    def eager(self, node: Any) -> Any:
-        """A copy of a node, or of a list of them, in which each chain settles where it stands."""
+        # Calls on one line go in one step. The others keep their own lines in a traceback.
+        callees, inner = [], node
+        while (link := self.link(inner)) and inner.lineno == node.lineno:
+            if len(inner.args) > 1 or inner.keywords:
+                break
+            callees.append(link[0])
+            inner = link[1]
+        names = tuple(self.child_name(each) for each in callees[::-1] if self.may_be_child(each))
+        found = [each if _root(each) == RUNTIME else self._callee(each) for each in callees]
+        input = self.lazy(inner, names + then)
+        return self.runtime("call", node, _tuple(found), input, *self.following(then))
+
+    def careful(self, node: Any) -> ast.expr:
+        if self.is_lazy(node):
+            return self.runtime("settle", node, node if type(node) is ast.Name else self.lazy(node))
+        new = copy.copy(node)
+        match node:
+            case ast.Name() | ast.Constant():
+                pass
+            # Python mangles a private name only where it stands as an attribute.
+            case ast.Attribute(owner, name) if not name.startswith("__"):
+                return self.runtime("attribute", node, self.careful(owner), ast.Constant(name))
+            case ast.Tuple(items) | ast.List(items) if ast.Starred not in map(type, items):
+                new.elts = [self.careful(item) for item in items]
+            case ast.Compare(left, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+                new.left = left if isinstance(left, ast.Name) else self.careful(left)
+            case ast.Compare(left, _, rest):
+                new.left, new.comparators = self.operand(left), [self.operand(n) for n in rest]
+            case ast.BinOp(left, _, right):
+                new.left, new.right = self.operand(left), self.operand(right)
+            case ast.UnaryOp(_, operand):
+                new.operand = self.operand(operand)
+            case ast.BoolOp(_, operands):
+                new.values = [self.operand(operand) for operand in operands]
+            case ast.IfExp(test, first, second):
+                new.test = self.operand(test)
+                new.body, new.orelse = self.careful(first), self.careful(second)
+            case ast.Subscript(indexed, index):
+                new.value, new.slice = self.operand(indexed, "INDEXED"), self.operand(index)
+            case ast.Call() if not _is_unpacked(node):
+                return self._call(new)
+            case _:
+                return self._after_flush(node)
+        return new
+
+    def operand(self, node: Any, harmless: str = "SETTINGS") -> Any:
+        """A careful value for an operator, which would run the code of any other type."""
+        new = copy.copy(node)
+        match node:
+            case None | ast.Constant():
+                return node
+            case ast.Tuple(items) | ast.List(items) if all(type(n) is ast.Constant for n in items):
+                return node
+            case ast.Tuple(items) if ast.Starred not in map(type, items):
+                new.elts = [self.operand(item, harmless) for item in items]
+            case ast.Slice():
+                new.lower, new.upper, new.step = map(
+                    self.operand, (node.lower, node.upper, node.step)
+                )
+            case ast.Compare() | ast.BoolOp() | ast.UnaryOp():
+                return self.careful(node)  # its own operands have been checked
+            case ast.JoinedStr(parts):
+                new.values = [self.operand(part) for part in parts]
+            case ast.FormattedValue(value, _, None):
+                new.value = self.operand(value)
+            case ast.FormattedValue():
+                new.value = self._then_flush(self.careful(node.value), node)
+                new.format_spec = self.plain(node.format_spec)
+            case _:
+                return self.runtime("expect", node, self.careful(node), from_runtime(harmless))
+        return new
+
+    def _after_flush(self, node: ast.expr) -> ast.expr:
+        return ast.copy_location(ast.BoolOp(ast.Or(), [self.flush(node), self.plain(node)]), node)
+
+    def _callee(self, node: ast.expr) -> ast.expr:
+        new = self.careful(node)
+        if isinstance(new, ast.Call) and getattr(new.func, "attr", None) == "attribute":
+            new.func = from_runtime("method")
+        return new
+
+    def _call(self, call: ast.Call) -> ast.expr:
+        """`call` is a copy."""
+        name = getattr(call.func, "id", None)
+        match name if name in self.builtins and not call.keywords else None, call.args:
+            case "getattr" | "hasattr", [owner, key, *default]:
+                arguments = self.careful(owner), self.operand(key), *map(self.careful, default)
+                return self.runtime(_LOOKUPS[str(name)], call, *arguments)
+            case "isinstance" | "len", [value, *kinds]:
+                call.args = [self.operand(value, "INDEXED"), *map(self.careful, kinds)]
+            case "range", bounds:
+                call.args = [self.operand(bound) for bound in bounds]
+            case _ if call.args or call.keywords:
+                # What waits is done after the last argument, so an earlier one may still be fused.
+                call.func, call.args = self.careful(call.func), list(map(self.careful, call.args))
+                call.keywords = [ast.keyword(k.arg, self.careful(k.value)) for k in call.keywords]
+                if call.keywords:
+                    call.keywords[-1].value = self._then_flush(call.keywords[-1].value, call)
+                else:
+                    call.args[-1] = self._then_flush(call.args[-1], call)
+            case _ if isinstance(call.func, ast.Attribute):
+                call.func = copy.copy(call.func)
+                call.func.value = self._then_flush(self.careful(call.func.value), call)
+            case _:
+                return self._after_flush(call)
+        return call
+
+    def _then_flush(self, value: ast.expr, where: ast.expr) -> ast.expr:
+        return self.runtime("expect", where, value, _tuple([]))
+
+    def iterable(self, node: ast.expr) -> ast.expr:
+        match node:
+            case ast.Call(ast.Name("enumerate" | "zip" as name), items, []) if (
+                name in self.builtins and not _is_unpacked(node)
+            ):
+                count = 1 if name == "enumerate" else len(items)
+                arguments = [*map(self.iterable, items[:count]), *map(self.operand, items[count:])]
+                return ast.copy_location(ast.Call(node.func, arguments, []), node)
+        return self.runtime("iterate", node, self.careful(node))
+
+    def plain(self, node: Any) -> Any:
+        """A copy of a node, or of a list of them, in which each chain ends where it stands."""
         if isinstance(node, list):
-            return [self.eager(item) for item in node]
-        if not isinstance(node, ast.AST) or isinstance(node, _SCOPES):
+            return [self.plain(item) for item in node]
+        if not isinstance(node, ast.AST) or isinstance(node, OWN_SCOPES):
             return node
+        if isinstance(node, ast.Name):
+            is_read = isinstance(node.ctx, ast.Load) and node.id in self.holders
+            return self.runtime("settle", node, node) if is_read else node
         if isinstance(node, ast.expr) and self._is_chain(node):
-            chain = self.lazy(node, (), {}, [])
-            if chain is not None:
-                return ast.copy_location(settled(chain, used_at(node.lineno)), node)
-        result = copy.copy(node)
+            last_reads, self.last_reads = self.last_reads, ()
+            chain = self.runtime("leave", node, self.lazy(node))
+            self.last_reads = last_reads
+            return chain
+        new = copy.copy(node)
         for field, value in ast.iter_fields(node):
-            setattr(result, field, self.eager(value))
-        return result
-
-    def _is_link(self, call: ast.Call) -> bool:
-        """Whether only the first argument does any work."""
-        return (
-            bool(call.args)
-            and not isinstance(call.args[0], ast.Starred)
-            and all(self.is_inert(part) for part in (call.func, *call.args[1:], *call.keywords))
-        )
+            setattr(new, field, self.plain(value))
+        return new
 
     def _is_chain(self, node: ast.expr) -> bool:
-        """Whether `node` does something more with the result of a call."""
-        if isinstance(node, ast.Call) and not _activation_method(node):
-            return bool(node.args) and not self.is_inert(node.args[0])
-        return isinstance(node, (ast.Call, ast.BinOp))
-
-    def _may_be_norm(self, call: ast.Call) -> bool:
-        root = call.func
-        while isinstance(root, (ast.Attribute, ast.Subscript)):
-            root = root.value
-        local = isinstance(root, ast.Name) and root.id in self.variables
-        return local and len(call.args) == 1 and not call.keywords
+        """Whether it does something more with the result of a call."""
+        if link := self.link(node):
+            return self.is_lazy(link[1]) and not isinstance(link[1], ast.Name)
+        terms = (node.left, node.right) if isinstance(node, ast.BinOp) else ()
+        return self.is_lazy(node) and any(self.link(term) for term in terms)

@@ -8,6 +8,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from torch.nn import functional
+
+from ridgeline._activation import GELU, PRELU, SILU
+
 _BATCH_NORM = (
     "_assert ndim momentum training track_running_stats num_batches_tracked add_ float"
     " running_mean running_var F batch_norm weight bias eps"
@@ -29,12 +33,12 @@ NORMS: Table = {
 """The children that it calls after normalising."""
 
 ACTIVATIONS: Table = {
-    "transformers.activations.GELUActivation": ("act", "act"),
-    "transformers.activations.SiLUActivation": ("nn functional silu", "silu"),
-    "timm.layers.activations.GELU": ("F gelu", "gelu"),
-    "timm.layers.activations.PReLU": ("F prelu weight", "prelu"),
+    "transformers.activations.GELUActivation": ("act", (GELU, (("act", functional.gelu),))),
+    "transformers.activations.SiLUActivation": ("nn functional silu", (SILU, ())),
+    "timm.layers.activations.GELU": ("F gelu", (GELU, ())),
+    "timm.layers.activations.PReLU": ("F prelu weight", (PRELU, ())),
 }
-"""What it computes. "act" is GELU, if the function in that attribute is."""
+"""What it computes, and the values that its attributes must have."""
 
 DROPOUTS: Table = {
     "timm.layers.drop.DropPath": ("drop_path drop_prob training scale_by_keep", "drop_prob"),

@@ -1,126 +1,196 @@
-"""Puts recompiled methods on a module. They are instance attributes, so its class is untouched."""
+"""Puts our methods on a module. They are instance attributes, so its class is untouched."""
 
+import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
-from ridgeline._accelerate.known import OPEN_FORWARD, learn_foreign_layers
-from ridgeline._accelerate.source import recompile
-from ridgeline._weight_norm.batching import call_in_scope
+from ridgeline._accelerate import chain, norms, rules, source, stock, weights
+from ridgeline._accelerate.rules import Rule
+from ridgeline._accelerate.stock import ObstacleError, place_of
+from ridgeline._torch import internals
+from ridgeline._torch.models import is_replaced
 
-SCOPE = "_call_impl"
-_INSTALLED = "_ridgeline_methods"
+_RULE = rules.NO_RULE
 
-
-def reachable_methods(kind: type) -> list[str]:
-    """`forward`, and the methods that it may call on the same module."""
-    names = ["forward"]
-    for name in names:
-        function = inspect.getattr_static(kind, name)
-        if isinstance(function, FunctionType):
-            names += [
-                other
-                for other in getattr(
-                    inspect.unwrap(function), "__code__", function.__code__
-                ).co_names
-                if isinstance(inspect.getattr_static(kind, other, None), FunctionType)
-                and not hasattr(nn.Module, other)
-                and other not in names
-            ]
-    return names
-
-
-def _copies_itself(module: nn.Module) -> bool:
-    """Its own way of copying could leave our methods bound to the original."""
-    kind = type(module)
-    if "__getstate__" in vars(kind) and kind.__name__.startswith("Parametrized"):
-        kind = kind.__bases__[0]  # PyTorch's own, which is safe
-    names = ("__getstate__", "__reduce__", "__copy__", "__deepcopy__")
-    return any(getattr(kind, name, None) is not getattr(nn.Module, name, None) for name in names)
-
-
-def obstacle(module: nn.Module) -> str | None:
-    """Why nothing is fused in this module's own code."""
-    if set(installed_methods(module)) - {SCOPE}:
-        return None
-    if _copies_itself(module):
-        return f"{type(module).__name__} has its own way of being copied or pickled"
-    name = f"{type(module).__name__}.forward"
-    function = inspect.getattr_static(type(module), "forward")
-    if "forward" in vars(module) or not isinstance(function, FunctionType):
-        return f"{name} has been replaced"
-    recompiled = recompile(function, "forward")
-    return f"{name} {recompiled if isinstance(recompiled, str) else 'was not accelerated'}"
+# The modules of a class share their functions, for as long as any has them.
+_entries: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
 
 
 def installed_methods(module: nn.Module) -> list[str]:
     """Those that nothing has overwritten since."""
+    found = {name: rules.installed_rule(method, module) for name, method in vars(module).items()}
+    names = [name for name, rule in found.items() if rule is not None and rule.name == name]
+    return names + [internals.CALL] * weights.is_batched(module)
+
+
+def _check_copying(module: nn.Module) -> None:
+    """A class's own way of copying could leave our methods bound to the original."""
+    kind = type(module)
+    if "__getstate__" in vars(kind) and kind.__name__.startswith("Parametrized"):
+        kind = kind.__bases__[0]  # PyTorch's own, which is safe
+    for name in ("__getstate__", "__reduce__", "__copy__", "__deepcopy__"):
+        if (own := getattr(kind, name, None)) is not getattr(nn.Module, name, None):
+            raise ObstacleError(
+                f"{kind.__name__} has its own way of being copied or pickled ({place_of(own)})"
+            )
+
+
+def _parent_rule(kind: type, name: str) -> Rule:
+    stock.call_guards()
+    method = inspect.getattr_static(kind, name, None)
+    try:
+        rule = Rule(rules.PARENT, source.guards_for(method, name), kind, name=name)
+        rule.eager, rule.traced = (
+            source.recompile(method, name, runtime) for runtime in (chain.EAGER, chain.TRACED)
+        )
+    except ObstacleError as obstacle:
+        where = place_of(inspect.unwrap(method))
+        raise ObstacleError(f"{kind.__name__}.{name} {obstacle} ({where})") from None
+    known = rules.MODULES.get(method, rules.NO_RULE)
+    if len(source.wrappers(method, name)) > 1:
+        rule.role = rules.UNKNOWN  # its decorator must get a real result
+    elif known.role == rules.SEQUENCE and kind.__iter__ is known.owner.__iter__:  # type: ignore[attr-defined]
+        rule.role, rule.guards = known.role, known.guards
+    return rule
+
+
+def _enter(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return (chain if is_dynamo_compiling() else chain.EAGER).enter(_RULE, self, args, kwargs)
+
+
+def _entry(rule: Rule) -> Any:
+    """A copy of `_enter` for this rule, which looks like the method that it stands for."""
+    method = getattr(rule.owner, rule.name)
+    # The compiler keeps a few versions of each code object, so each class needs its own. And it
+    # cannot always follow a method's closure, but it can its globals.
+    rule.entry = _enter.__code__.replace(co_qualname=method.__qualname__)
+    scope = {name: globals()[name] for name in ("__builtins__", "chain", "is_dynamo_compiling")}
+    entry = functools.update_wrapper(FunctionType(rule.entry, scope | {"_RULE": rule}), method)
+    vars(entry)["ridgeline_rule"] = rule
+    with contextlib.suppress(NameError):  # an annotation that is only for the type checker
+        vars(entry)["__signature__"] = inspect.signature(method)
+    return entry
+
+
+def method_for(module: nn.Module, name: str = "forward", empty: bool = False) -> Any:
+    """Our version of a method. An `empty` module is being unpickled, and has no state to check."""
+    _check_copying(module)
+    kind = type(module)
+    if is_replaced(module, name) and rules.installed_rule(vars(module)[name], module) is None:
+        where = place_of(getattr(vars(module)[name], "func", vars(module)[name]))
+        raise ObstacleError(f"its {name} has been replaced ({where})")
+    rule = None
+    if norms.is_norm(module):
+        if not empty:
+            norms.check_instance(module)
+        rule = norms.rule_for(kind)
+    entry = _entries.get((id(kind), name))
+    if entry is None or not rules.guards_hold(entry.ridgeline_rule.guards, module, name):
+        entry = _entries[id(kind), name] = _entry(rule or _parent_rule(kind, name))
+    return entry
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why this module's `forward` stays as it is."""
+    try:
+        method_for(module)
+    except ObstacleError as found:
+        return str(found)
+    except Exception as error:
+        where = place_of(getattr(type(module), "forward", None))
+        return f"{type(module).__name__}.forward could not be read: {error!r} ({where})"
+    return None
+
+
+def would_swap(norm: nn.Module) -> bool:
+    taken = norms.is_built(norm) or norms.CALLS in vars(norm)
+    return norms.is_norm(norm) and not taken and obstacle(norm) is None
+
+
+def install(module: nn.Module, names: Iterable[str], empty: bool = False) -> None:
+    """`internals.CALL` among the names batches the module's weight norms."""
     own = vars(module)
-    return [name for name, method in own.get(_INSTALLED, {}).items() if own.get(name) is method]
-
-
-def install(module: nn.Module, names: Iterable[str] | None = None) -> None:
-    """By default, the methods that `forward` reaches. SCOPE batches the module's weight norms."""
-    if _copies_itself(module):
+    for name in names:
+        # Whatever goes wrong leaves the method as it was. `explain` tries again, to say why.
+        with contextlib.suppress(Exception):
+            if name != internals.CALL:
+                function = method_for(module, name, empty)
+                own[name] = MethodType(function, module)
+            elif name not in own:
+                _check_copying(module)
+                own[name] = MethodType(weights.call_batched, module)
+    if not installed_methods(module):
         return
-    own = vars(module)
-    methods = {}
-    for name in reachable_methods(type(module)) if names is None else names:
-        function = inspect.getattr_static(type(module), name, None)
-        if name in own or not isinstance(function, FunctionType):
-            continue
-        if name == SCOPE:
-            methods[name] = MethodType(call_in_scope, module)
-            continue
-        recompiled = recompile(function, name)
-        if not isinstance(recompiled, str):
-            methods[name] = MethodType(recompiled.closed, module)
-            if name == "forward":
-                own[OPEN_FORWARD] = methods[name], recompiled.opened
-    if methods:
-        own.update(methods)
-        own[_INSTALLED] = own.get(_INSTALLED, {}) | methods
-        # A copy of `__dict__` would leave the methods bound to this module.
-        own["__reduce_ex__"] = functools.partial(_reduce, module)
-        own["_replicate_for_data_parallel"] = functools.partial(_replicate, module)
+    for name, function in _SPECIAL_METHODS.items():
+        own.setdefault(name, functools.partial(function, module))
+    if norms.is_norm(module) and "forward" in installed_methods(module):
+        own.setdefault("activation", None)
+        own.setdefault(norms.CALLS, set())
 
 
 def _our_attributes(module: nn.Module) -> list[str]:
-    extras = [_INSTALLED, OPEN_FORWARD, "__reduce_ex__", "_replicate_for_data_parallel"]
-    return installed_methods(module) + extras if _INSTALLED in vars(module) else []
+    own = vars(module)
+    special = [n for n, f in _SPECIAL_METHODS.items() if getattr(own.get(n), "func", None) is f]
+    swapped = norms.CALLS in own and not norms.is_built(module) and own.get("activation") is None
+    ours = [*installed_methods(module), *special, *["activation"] * swapped]
+    return [*ours, norms.CALLS, weights.PLAN, rules.WAS_HOOKED]
+
+
+def own_state(module: nn.Module, state: dict[str, Any] | None = None) -> dict[str, Any]:
+    """The module's `__dict__`, or this state of it, without what was installed."""
+    ours = _our_attributes(module)
+    entries = (vars(module) if state is None else state).items()
+    return {name: value for name, value in entries if name not in ours}
 
 
 def uninstall(module: nn.Module, only: str | None = None) -> None:
-    kept = [name for name in installed_methods(module) if only not in (None, name)]
+    others = only is not None and set(installed_methods(module)) - {only}
     for name in _our_attributes(module):
-        vars(module).pop(name, None)
-    install(module, kept)
+        if name == only or not others:
+            vars(module).pop(name, None)
 
 
 def _replicate(module: nn.Module) -> nn.Module:
-    replica: nn.Module = type(module)._replicate_for_data_parallel(module)
-    uninstall(replica)
-    install(replica, installed_methods(module))
+    replica: nn.Module = getattr(type(module), internals.REPLICATE)(module)
+    for name in (*installed_methods(module), *_SPECIAL_METHODS):
+        vars(replica).pop(name, None)
+    install(replica, set(installed_methods(module)) - {internals.CALL})
     return replica
 
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    """Pickles and copies hold the plain module, and the names of the methods to recompile."""
+    """Pickles and copies hold the plain module, and the names of the methods to install."""
     reduced: Any = type(module).__reduce_ex__(module, protocol)
     create, arguments, *rest = reduced
     if rest and isinstance(rest[0], dict):
-        ours = _our_attributes(module)
-        rest[0] = {name: value for name, value in rest[0].items() if name not in ours}
+        rest[0] = own_state(module, rest[0])
     return rebuild, (create, arguments, installed_methods(module)), *rest
 
 
 def rebuild(create: Callable[..., nn.Module], arguments: Any, names: list[str]) -> nn.Module:
     """Pickles name this function, so it must keep its name and place."""
     module = create(*arguments)
-    learn_foreign_layers()
-    install(module, names)
+    stock.learn()
+    install(module, names, empty=True)
     return module
+
+
+def refuse_scripting(module: nn.Module) -> NoReturn:
+    raise RuntimeError(
+        "TorchScript cannot compile Ridgeline's layers: call ridgeline.restore(model) first"
+    )
+
+
+# A plain copy of `__dict__` would leave the methods bound to the original.
+_SPECIAL_METHODS: dict[str, Callable[..., Any]] = {
+    "__reduce_ex__": _reduce,
+    internals.REPLICATE: _replicate,
+    "__prepare_scriptable__": refuse_scripting,
+}

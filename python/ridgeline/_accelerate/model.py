@@ -1,28 +1,30 @@
 """Walks a model, and decides which modules to change."""
 
+import functools
+import inspect
+import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ridgeline._accelerate import known
-from ridgeline._accelerate.install import install, uninstall
-from ridgeline._accelerate.swap import is_norm, swap, unswap
-from ridgeline._accelerate.weights import dismiss, enrol
-from ridgeline._norm.layer import FusedNorm
-from ridgeline._torch import Model, check_model, excluded_modules
-from ridgeline._weight_norm import forms
-from ridgeline._weight_norm.layers import BUILT
+from ridgeline._accelerate import norms, rules, stock, weights
+from ridgeline._accelerate.install import install, installed_methods, uninstall
+from ridgeline._accelerate.source import reachable_methods
+from ridgeline._torch import internals
+from ridgeline._torch.models import Model, check_model, excluded_modules
+from ridgeline._weight_norm import forms, layers
 
 
 def accelerate(
     model: Model, *, memory_format: torch.memory_format | None = None, exclude: Iterable[str] = ()
 ) -> Model:
-    """Swaps the model's norms for Ridgeline's, in place, and fuses their neighbours where safe.
+    """Runs the model's norms on Ridgeline's kernels, and fuses their neighbours where safe.
 
-    Weight norms are taken over too, and computed together.
+    Weight norms are taken over too, and computed together. It works in place, and warns if it finds
+    nothing to take.
 
-    The model keeps its class, `state_dict` keys, parameters, hooks and results. `memory_format`
+    The model keeps its classes, `state_dict` keys, parameters, hooks and results. `memory_format`
     converts it as `model.to` does. The modules named in `exclude`, as `named_modules` names them,
     are left alone with all that they contain.
     """
@@ -30,20 +32,26 @@ def accelerate(
     excluded = excluded_modules("accelerate", model, exclude)
     if memory_format is not None:
         _convert(model, memory_format)
-    known.learn_foreign_layers()
+    stock.learn()
     for module in excluded:
         _restore(module)
-        vars(module)[known.EXCLUDED] = True
+        vars(module)[rules.EXCLUDED] = True
     modules = [module for module in model.modules() if module not in excluded]
     for module in modules:
-        vars(module).pop(known.EXCLUDED, None)
-        if is_norm(module):
-            swap(module)
+        vars(module).pop(rules.EXCLUDED, None)
+        if norms.is_norm(module):
+            install(module, ["forward"])
         forms.take_over(module)
     for module in modules:
-        if not is_norm(module) and _may_fuse(module):
-            install(module)
-    enrol(model)
+        if _may_gain(module):
+            install(module, reachable_methods(type(module)))
+    _batch_weights(model)
+    if not any(map(_is_taken, modules)):
+        warnings.warn(
+            "ridgeline.accelerate found no norm or weight norm that it could take, so the model"
+            " is no faster. print(ridgeline.explain(model)) says why.",
+            stacklevel=2,
+        )
     return model
 
 
@@ -55,41 +63,67 @@ def restore(model: Model) -> Model:
     return model
 
 
+def fold_weight_norms(model: Model) -> Model:
+    """Makes every normalised weight a plain parameter, in place, for inference."""
+    check_model("fold_weight_norms", model)
+    layers.remove_all(model)
+    for module in model.modules():
+        uninstall(module, internals.CALL if _is_taken(module) or _may_gain(module) else None)
+    return model
+
+
+def is_container(module: nn.Module) -> bool:
+    """A list or dict of modules has no `forward`, so its owner calls in."""
+    return inspect.getattr_static(type(module), "forward") is nn.Module.forward
+
+
 def callable_children(module: nn.Module) -> Iterator[nn.Module]:
-    """The children, with lists and dicts opened: they have no `forward`, so the owner calls in."""
-    for child in module._modules.values():
-        if child is not None and type(child).forward is nn.Module.forward:
-            yield from callable_children(child)
-        elif child is not None:
-            yield child
+    for child in internals.children(module).values():
+        if child is not None:
+            yield from callable_children(child) if is_container(child) else [child]
 
 
-def _may_fuse(module: nn.Module) -> bool:
+def _is_taken(module: nn.Module) -> bool:
+    return norms.CALLS in vars(module) or bool(forms.sources(module))
+
+
+def _may_gain(module: nn.Module) -> bool:
     """A guess. A wrong one costs a fusion or a needless rewrite, never a result."""
+    if norms.is_norm(module) or is_container(module):
+        return False
     children = list(callable_children(module))
-    if any(_has_norm_at(-1, child) for child in children):
+    if any(_has_norm_at(-1, child) or forms.sources(child) for child in children):
         return True
-    return any(map(known.is_biased_convolution, children)) and any(
+    return any(isinstance(child, stock.CONVOLUTIONS) for child in children) and any(
         isinstance(child, nn.Sequential) and _has_norm_at(0, child) for child in children
     )
 
 
 def _has_norm_at(end: int, module: nn.Module) -> bool:
-    if isinstance(module, FusedNorm):
+    if norms.CALLS in vars(module):
         return True
-    transparent = (nn.Identity, *known.DROPOUTS)
-    children = [child for child in callable_children(module) if not isinstance(child, transparent)]
+    dropouts = {rule.owner for rule in rules.MODULES.values() if rule.role == rules.DROPOUT}
+    children = [child for child in callable_children(module) if type(child) not in dropouts]
     return bool(children) and _has_norm_at(end, children[end])
 
 
+def _batch_weights(model: nn.Module) -> None:
+    if is_container(model):
+        for child in model.children():
+            _batch_weights(child)
+    elif len((plan := weights.Plan(model)).sources) > 1:
+        vars(model)[weights.PLAN] = plan
+        install(model, [internals.CALL])
+    elif internals.CALL in installed_methods(model):
+        uninstall(model, internals.CALL)
+
+
 def _restore(module: nn.Module) -> None:
-    vars(module).pop(known.EXCLUDED, None)
-    vars(module).pop(known.WAS_HOOKED, None)
-    dismiss(module)
+    vars(module).pop(rules.EXCLUDED, None)
+    vars(module).pop(rules.WAS_HOOKED, None)
     uninstall(module)
-    if BUILT not in vars(module):
+    if layers.BUILT not in vars(module):
         forms.give_back(module)
-    unswap(module)
 
 
 def _convert(model: nn.Module, memory_format: torch.memory_format) -> None:
@@ -97,12 +131,13 @@ def _convert(model: nn.Module, memory_format: torch.memory_format) -> None:
         raise TypeError(
             f"accelerate: memory_format must be a torch.memory_format, got {memory_format!r}"
         )
-    # `model.to` would stop halfway at a tensor of the other rank.
-    misfit = {torch.channels_last: 5, torch.channels_last_3d: 4}.get(memory_format)
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if not nn.parameter.is_lazy(tensor) and tensor.dim() == misfit:
-            raise ValueError(
-                f"accelerate: memory_format {memory_format} does not fit {name}, which has"
-                f" {misfit} axes"
-            )
-    model.to(memory_format=memory_format)  # type: ignore[call-overload]
+    internals.convert_tensors(model, functools.partial(_in_format, memory_format))
+
+
+def _in_format(memory_format: torch.memory_format, tensor: Tensor) -> Tensor:
+    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.dim() not in (4, 5):
+        return tensor
+    # Each of the two means channels-last for both ranks, where `model.to` would raise.
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        memory_format = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    return tensor.to(memory_format=memory_format)  # type: ignore[call-overload]

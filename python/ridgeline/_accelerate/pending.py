@@ -1,126 +1,192 @@
-"""The functions that a rewritten `forward` calls in place of `f(x)`, `a + b` and `a += b`.
+"""Work that has been asked for and not yet done, and what it can still take in.
 
-Given ordinary values, each does just what it replaces. The rewrite guarantees that a `Pending` has
-one holder, and goes to exactly one of these functions at a time.
+Each call of a rewritten method has a list, `waiting`, of such work. It is done before any code that
+is not known to be harmless.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from ridgeline._accelerate import activations, known
-from ridgeline._accelerate.deferred import Pending, PendingConvolution, PendingNorm
+from ridgeline._accelerate import norms, rules, stock
+from ridgeline._accelerate.norms import Reason
+from ridgeline._accelerate.rules import Rule
+from ridgeline._activation import NO_ACTIVATION, Activation
+from ridgeline._norm import sync
+from ridgeline._norm.options import GATES, GROUP
+from ridgeline._norm.plain import with_bias_added
+from ridgeline._torch import internals
+from ridgeline._torch.errors import is_dense
+from ridgeline._torch.modes import expects_pytorch_functions, needs_grad
+
+MOST_WAITING = 2
+"""A block's last norm, and that of its shortcut."""
+
+NEEDED = "its output is needed as it is"
+OVERTAKEN = "other code runs before its output is used"
+LEAVES = "its output leaves the method"
+NEXT = "the {} that comes next cannot be fused"
+NEXT_HAS_HOOKS = "the {} that comes next has hooks"
+UNLIKE = "what is added to it differs in shape, dtype or layout, or is a second term"
+SECOND_TERM = "it is the residual of another norm, or is added in place to another tensor"
+OTHER_SLOPE = "this PReLU would change the dtype, or has other channels"
+KEEPS_RESIDUAL = "this activation's backward would need the residual unchanged"
 
 
-def settle(value: Any, obstacle: str) -> Any:
-    return value.run(obstacle) if isinstance(value, Pending) else value
+class Pending:
+    """`layer(input + input_bias) + residual`. A convolution's bias waits here without a layer."""
+
+    __slots__ = ("input", "input_bias", "layer", "residual", "result", "rule")
+
+    def __init__(self, input: Any, input_bias: Any) -> None:
+        self.input, self.input_bias = input, input_bias
+        self.layer: Any = None
+        self.rule: Any = None
+        self.residual: Tensor | None = None
+        self.result: Tensor | None = None
 
 
-def hold(value: Any, obstacle: str, *callees: Any) -> Any:
-    """Keeps `value` pending only if all of `callees` may run before it."""
-    if isinstance(value, Pending):
-        for callee in callees:
-            if not known.may_overtake(callee, value.layer):
-                return value.run(obstacle)
-    return value
+Waiting = list[Pending]
 
 
-def call(callee: Any, value: Any) -> Any:
-    """In place of `callee(value)`. It runs for every layer, so the usual cases come first."""
-    if type(value) is PendingNorm:
-        activation = known.activation_of(callee)
-        if activation is not None:
-            obstacle = value.obstacle_to(activation)
-            return value.activated(activation) if obstacle is None else callee(value.run(obstacle))
-    elif type(value) is PendingConvolution:
-        if known.is_deferrable(callee):
-            return through_tail(value.into(callee))
-    elif isinstance(value, Tensor):
-        if type(callee) in known.CONVOLUTIONS:
-            if known.is_biased_convolution(callee) and value.dim() == len(callee.kernel_size) + 2:
-                return PendingConvolution(callee, value, None)
-            return callee(value)
-        if known.is_deferrable(callee):
-            return through_tail(PendingNorm(callee, value, None, None))
-        forward = known.open_forward(callee)
-        if forward is not None:
-            return forward(callee, value)
-        return _through(callee, value) if known.is_sequence(callee) else callee(value)
-    else:
-        return callee(value)
+def finish(
+    waiting: Waiting, work: Pending, reason: Reason, activation: Activation = NO_ACTIVATION
+) -> Tensor:
+    waiting[:] = [other for other in waiting if other is not work]
+    inputs = (work.input, work.input_bias, work.residual)
+    work.input = work.input_bias = work.residual = None  # a variable may keep `work` for long
+    if work.layer is None:
+        return with_bias_added(*inputs[:2])
+    return norms.run(work.layer, work.rule, inputs, activation, reason)
 
-    if known.is_transparent(callee):
+
+def result_of(waiting: Waiting, value: Any, reason: Reason) -> Any:
+    if type(value) is not Pending:
         return value
-    if known.is_sequence(callee):
-        return _through(callee, value)
-    return call(callee, value.run(_obstacle(callee)))
+    if value.result is None:
+        value.result = finish(waiting, value, reason)
+    return value.result
 
 
-def call_with(callee: Any, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """In place of a call with further arguments, such as `F.leaky_relu(value, 0.2)`."""
-    if not args and not kwargs:
-        return call(callee, value)
-    if not isinstance(value, Pending):
-        return callee(value, *args, **kwargs)
-    obstacle: str | None = None
-    if type(value) is PendingNorm and (found := activations.of_function(callee, *args, **kwargs)):
-        obstacle = value.obstacle_to(found)
-        if obstacle is None:
-            return value.activated(found)
-    return callee(value.run(obstacle or _obstacle(callee)), *args, **kwargs)
+def finish_all(waiting: Waiting, reason: Reason) -> None:
+    while waiting:
+        result_of(waiting, waiting[0], reason)
 
 
-def call_method(value: Any, name: str) -> Any:
-    """In place of `value.relu()`."""
-    if type(value) is PendingNorm:
-        return value.activated(activations.METHODS[name])
-    return getattr(settle(value, ""), name)()
+def current(value: Any) -> Any:
+    """The result, if the work has been done meanwhile."""
+    return value.result if type(value) is Pending and value.result is not None else value
 
 
-def _through(layers: Any, value: Any) -> Any:
-    for layer in layers:
-        value = call(layer, value)
-    return value
+def obstacle_to(work: Pending, activation: Activation) -> str | None:
+    layer, input, slope = work.layer, work.input, activation.slope
+    if slope is not None and not (
+        slope.dim() <= 1
+        and slope.numel() in (1, input.shape[1])
+        and slope.dtype in (input.dtype, torch.float32)
+        and _autocast_dtype(input) == input.dtype
+    ):
+        return OTHER_SLOPE
+    # Only a gate's backward does without the residual, which the model may yet overwrite.
+    if work.residual is None or activation.code in GATES:
+        return None
+    operands = (input, work.residual, layer.weight, layer.bias, work.input_bias, slope)
+    return KEEPS_RESIDUAL if needs_grad(operands) else None
 
 
-def through_tail(norm: PendingNorm) -> Any:
-    value = norm
-    for name in norm.layer._tail:
-        value = call(getattr(norm.layer, name), value)
-    return value
+def _autocast_dtype(input: Tensor) -> torch.dtype:
+    """Of an op that autocast runs in 16 bits."""
+    device = input.device.type
+    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+        return input.dtype if input.dtype == torch.float64 else torch.get_autocast_dtype(device)
+    return input.dtype
 
 
-def _obstacle(callee: Any) -> str:
-    if not isinstance(callee, nn.Module):
-        return "a function that cannot be fused comes next"
-    if known.is_hooked(callee):
-        return f"the {type(callee).__name__} that comes next has hooks"
-    return f"the {type(callee).__name__} that comes next cannot be fused"
+def absorb(waiting: Waiting, work: Pending, term: Any) -> bool:
+    """Takes in a residual after a norm, or an embedding of each sample before one."""
+    input = work.input
+    if not (
+        type(term) in (Tensor, nn.Parameter, type(input))
+        and is_dense(term)
+        and (term.dtype, term.device) == (input.dtype, input.device)
+        and not any(_may_be_statistics(term, each.layer, each.rule) for each in waiting)
+    ):
+        return False
+    if work.layer is not None and work.residual is None and term.shape == input.shape:
+        work.residual = term
+        return True
+    by_sample = (*input.shape[:2], *[1] * (input.dim() - 2))
+    if work.layer is None and work.input_bias.dim() == 1 and term.shape == by_sample:
+        work.input_bias = work.input_bias + term.flatten(1)
+        return True
+    return False
 
 
-_UNLIKE = "what is added to it differs in shape, dtype or layout, or is a second term"
-_BOTH = "it is the residual of another norm, or is added in place to another tensor"
+def may_withhold_bias(layer: Any, input: Any) -> bool:
+    bias = internals.parameters(layer).get("bias")
+    return (
+        type(bias) in (nn.Parameter, Tensor)
+        and isinstance(input, Tensor)
+        and _has_stored_parameters(layer)
+        and input.dim() == len(layer.kernel_size) + 2
+        and bias.dtype == layer.weight.dtype
+        and not (internals.is_tracing() or expects_pytorch_functions(input, layer.weight))
+    )
 
 
-def add(left: Any, right: Any) -> Any:
-    total = None
-    if type(right) is PendingNorm and type(left) is PendingConvolution:
-        left = left.run(_UNLIKE)
-    if isinstance(left, Pending):
-        right = settle(right, _BOTH)
-        total = left.plus(right)
-    elif type(right) is PendingNorm and isinstance(left, Tensor) and left.layout == torch.strided:
-        # The strides must agree, since a sum takes those of its first term.
-        total = right.plus(left) if left.stride() == right.input.stride() else None
-    return settle(left, _UNLIKE) + settle(right, _UNLIKE) if total is None else total
+def convolve_without_bias(layer: Any, input: Tensor) -> Tensor:
+    if not layer.transposed:
+        return getattr(layer, internals.CONVOLVE)(input, layer.weight, None)
+    sizes = (layer.stride, layer.padding, layer.output_padding)
+    transposed = getattr(functional, f"conv_transpose{input.dim() - 2}d")
+    return transposed(input, layer.weight, None, *sizes, layer.groups, layer.dilation)
 
 
-def add_in_place(left: Any, right: Any) -> Any:
-    right = settle(right, _BOTH)
-    total = left.plus(right) if isinstance(left, Pending) else None
-    if total is not None:
-        return total
-    left = settle(left, _UNLIKE)
-    left += right
-    return left
+def _has_stored_parameters(layer: nn.Module) -> bool:
+    """A parametrization would run the user's code."""
+    return not hasattr(type(layer), "weight") and not hasattr(type(layer), "bias")
+
+
+def _may_be_statistics(tensor: Tensor | None, norm: Any, rule: Rule) -> bool:
+    """Whether it may be a view of a buffer that this norm is about to write."""
+    if tensor is None or norm is None or rule.code == GROUP or norm.running_mean is None:
+        return False
+    writes = norm.training or not norm.track_running_stats
+    return writes and (tensor.numel() <= norm.num_features or 0 in tensor.stride())
+
+
+def _commutes(norm: nn.Module, rule: Rule, work: Pending) -> bool:
+    if any(_may_be_statistics(tensor, norm, rule) for tensor in (work.input, work.residual)):
+        return False
+    if work.layer is None:
+        return True
+    # All ranks must keep one order, though only some may have hooks.
+    if sync.synchronises(norm) and sync.synchronises(work.layer):
+        return False
+    theirs = [buffer for buffer in internals.buffers(work.layer).values() if buffer is not None]
+    return not any(own is other for own in internals.buffers(norm).values() for other in theirs)
+
+
+def make_way(waiting: Waiting, place: str, callee: Any, rule: Rule, value: Any) -> None:
+    """Finishes the work that `callee(value)` may not overtake, save that of `value` itself."""
+    input = value.input if type(value) is Pending else value
+    if rule.role == rules.NORM:
+        harmless = norms.fits(callee, rule, input)
+    elif rule.role == rules.ACTIVATION:
+        harmless = type(callee) is rule.owner and not getattr(callee, "inplace", False)
+    else:
+        harmless = (
+            type(callee) in (*stock.CONVOLUTIONS, *stock.READERS) and rule is not rules.NO_RULE
+        )
+    harmless = harmless and isinstance(input, Tensor) and is_dense(input)
+    others = [work for work in waiting if work is not value]
+    for index, work in enumerate(others):
+        if (
+            not harmless
+            or len(others) - index >= MOST_WAITING
+            or _may_be_statistics(input, work.layer, work.rule)
+            or (rule.role == rules.NORM and not _commutes(callee, rule, work))
+        ):
+            result_of(waiting, work, (place, OVERTAKEN, ""))

@@ -1,15 +1,22 @@
 """`explain`."""
 
+import inspect
+import re
+
 from torch import nn
 
-from ridgeline._accelerate import install, known, swap
-from ridgeline._accelerate.model import callable_children
-from ridgeline._accelerate.weights import batched_sources
+from ridgeline._accelerate import install, norms, rules, stock, weights
+from ridgeline._accelerate.model import callable_children, is_container
+from ridgeline._accelerate.norms import CALLS, Call
+from ridgeline._accelerate.stock import place_of
 from ridgeline._activation import NAMES, NONE
-from ridgeline._norm.layer import FusedNorm, Sighting
-from ridgeline._torch import check_model
+from ridgeline._torch import internals
+from ridgeline._torch.models import check_model
 from ridgeline._weight_norm import forms
 from ridgeline._weight_norm.batching import Source
+
+_FORMULA_NAMES = {"rsqrt", *(f"{k}_norm" for k in ("batch", "group", "instance", "layer", "rms"))}
+_BIASES = ("", ", takes a convolution's bias", ", takes a convolution's bias and an embedding")
 
 
 def explain(model: nn.Module) -> str:
@@ -21,81 +28,139 @@ def explain(model: nn.Module) -> str:
     check_model("explain", model)
     callers: dict[nn.Module, list[nn.Module]] = {}
     for module in model.modules():
-        if type(module).forward is not nn.Module.forward:
-            for child in callable_children(module):
-                callers.setdefault(child, []).append(module)
+        for child in () if is_container(module) else callable_children(module):
+            callers.setdefault(child, []).append(module)
 
-    norms = {name or "(model)": m for name, m in model.named_modules() if swap.is_norm(m)}
-    ours = [norm for norm in norms.values() if isinstance(norm, FusedNorm)]
-    summary = f"{len(norms)} norms: {len(ours)} on Ridgeline's kernels"
-    if any(sightings(norm) for norm in ours):
-        fused = sum(any(s.activation or s.residual for s in sightings(norm)) for norm in ours)
+    found = {
+        name or "(model)": module
+        for name, module in model.named_modules()
+        if "parametrizations" not in name.split(".") and _looks_like_a_norm(module)
+    }
+    ours = [norm for norm in found.values() if _is_ours(norm)]
+    summary = f"{len(found)} norms: {len(ours)} on Ridgeline's kernels"
+    if any(_calls(norm) for norm in ours):
+        fused = sum(any(call.activation or call.residual for call in _calls(n)) for n in ours)
         summary += f", {fused} fused"
     elif ours:
         summary += "; run the model to see the fusions"
 
     lines = {
         name: f"{type(norm).__name__}: {_status(norm, callers.get(norm, []))}"
-        for name, norm in norms.items()
+        for name, norm in found.items()
     }
-    if weights := list(forms.each_weight(model)):
-        batched = batched_sources(model)
-        summary += f"; {len(weights)} weight norms"
+    if normalised := list(forms.each_weight(model)):
+        roots = filter(weights.is_batched, model.modules())
+        batched = {source for root in roots for source in weights.plan_of(root).safe_sources()}
+        summary += f"; {len(normalised)} weight norms"
         lines |= {
             full: f"weight norm: {_weight_status(module, name, batched)}"
-            for full, module, name in weights
+            for full, module, name in normalised
         }
     width = max(map(len, lines), default=0)
     return "\n".join([summary, *(f"{name:{width}}  {line}" for name, line in lines.items())])
 
 
+def _forward_of(module: nn.Module) -> object:
+    return inspect.unwrap(inspect.getattr_static(type(module), "forward"))
+
+
+def _looks_like_a_norm(module: nn.Module) -> bool:
+    if norms.is_norm(module) or isinstance(module, (nn.LayerNorm, nn.RMSNorm)):
+        return True
+    if isinstance(module, (nn.Linear, *stock.CONVOLUTIONS)):  # some standardise their weights
+        return False
+    # A block may be named after a norm that it holds.
+    children = list(callable_children(module))
+    if any(_looks_like_a_norm(child) or list(child.parameters()) for child in children):
+        return False
+    names = getattr(getattr(_forward_of(module), "__code__", None), "co_names", ())
+    kind = getattr(module, "original_name", type(module).__name__)  # as TorchScript keeps it
+    return bool(re.search("Norm(?![a-z])", str(kind)) or _FORMULA_NAMES.intersection(names))
+
+
+def _is_ours(norm: nn.Module) -> bool:
+    if norms.is_built(norm):
+        return True
+    # Offload hooks wrap our `forward`, and go on calling it.
+    wrapped = "forward" not in install.installed_methods(norm) and "forward" in vars(norm)
+    return CALLS in vars(norm) and (wrapped or install.obstacle(norm) is None)
+
+
+def _calls(norm: nn.Module) -> list[Call]:
+    return sorted((Call(*call) for call in tuple(vars(norm).get(CALLS, ()))), key=repr)
+
+
+def _placed(reason: str, module: nn.Module) -> str:
+    return reason if re.search(r":\d+\)", reason) else f"{reason} ({place_of(_forward_of(module))})"
+
+
+def _why_left_alone(module: nn.Module, obstacle: str | None) -> str:
+    reason = "it is excluded" if rules.EXCLUDED in vars(module) else obstacle
+    return f"left alone: {_placed(reason or 'it has not been accelerated', module)}"
+
+
 def _weight_status(module: nn.Module, name: str, batched: set[Source]) -> str:
     source = forms.sources(module).get(name)
+    if source is None:
+        return _why_left_alone(module, forms.obstacle(module, name))
     if source in batched:
         return "taken over, computed together with the others"
-    if source is not None:
-        return (
-            "taken over, computed alone: it has no company in an accelerated model, or a hook or a"
-            " write through .data may come before it"
-        )
-    excluded = "it is excluded" if known.EXCLUDED in vars(module) else None
-    return (
-        f"left alone: {excluded or forms.obstacle(module, name) or 'it has not been accelerated'}"
+    reason = (
+        "it is the only one in its accelerated model, or a hook or a write through .data may come"
+        " before it"
     )
+    return f"taken over, computed alone: {_placed(reason, module)}"
 
 
-def sightings(norm: FusedNorm) -> list[Sighting]:
-    return sorted((Sighting(*seen) for seen in tuple(norm._sightings or ())), key=repr)
+def _standing_obstacle(norm: nn.Module, callers: list[nn.Module]) -> str | None:
+    """What keeps the calls, or those of one caller, from being fused as things are now."""
+    for hooks in internals.hook_tables(norm):
+        for hook in hooks.values():
+            return _placed(f"it has hooks ({place_of(getattr(hook, 'func', hook))})", norm)
+    if obstacle := install.obstacle(norm):
+        return _placed(obstacle, norm)
+    if not callers:
+        return _placed("nothing in the model calls it", norm)
+    for caller in callers:
+        if not _is_rewritten(caller):
+            name = f"{type(caller).__name__}.forward"
+            return _placed(install.obstacle(caller) or f"{name} is not accelerated", caller)
+    return None
+
+
+def _is_rewritten(caller: nn.Module) -> bool:
+    methods = (vars(caller)[name] for name in install.installed_methods(caller))
+    found = filter(None, (rules.installed_rule(method, caller) for method in methods))
+    return any(rules.guards_hold(rule.guards, caller, rule.name) for rule in found)
 
 
 def _status(norm: nn.Module, callers: list[nn.Module]) -> str:
-    if known.EXCLUDED in vars(norm):
-        return "left alone: it is excluded"
-    if not isinstance(norm, FusedNorm):
-        return f"left alone: {swap.obstacle(norm) or 'it has not been accelerated'}"
-    done = "swapped" if swap.is_swapped(norm) else "built by Ridgeline"
-    if known.is_hooked(norm):
-        obstacles: list[str | None] = ["it has hooks"]
-    else:
-        obstacles = [install.obstacle(caller) for caller in callers]
-    obstacle = next(filter(None, obstacles), None)
-    if seen := sightings(norm):
-        return f"{done}, " + "; ".join(_describe(sighting, obstacle) for sighting in seen)
-    if norm.activation is not None:
+    if not norms.is_norm(norm):
+        return _why_left_alone(norm, f"Ridgeline has no kernel for {type(norm).__name__}")
+    if rules.EXCLUDED in vars(norm) or not _is_ours(norm):
+        return _why_left_alone(norm, install.obstacle(norm))
+    done = "built by Ridgeline" if norms.is_built(norm) else "swapped"
+    obstacle = _standing_obstacle(norm, callers)
+    if calls := _calls(norm):
+        caller = callers[0] if callers else norm
+        return f"{done}, " + "; ".join(_describe(call, caller, obstacle) for call in calls)
+    if vars(norm).get("activation") is not None:
         return f"{done}, fused with {norm.activation}"
-    if None not in obstacles:
-        return f"{done}, alone: {obstacle or 'nothing in the model calls it'}"
+    if obstacle is not None and not any(map(_is_rewritten, callers)):
+        return f"{done}, alone: {obstacle}"
     return f"{done}, will take in an add and an activation that follow, where that is safe"
 
 
-def _describe(sighting: Sighting, standing_obstacle: str | None) -> str:
-    parts = [part for part in ("add" * sighting.residual, NAMES[sighting.activation]) if part]
+def _describe(call: Call, caller: nn.Module, standing_obstacle: str | None) -> str:
+    parts = [part for part in ("add" * call.residual, NAMES[call.activation]) if part]
     text = f"fused with {' and '.join(parts)}" if parts else "alone"
-    text += f" ({sighting.layout})"
-    text += ("", ", takes a convolution's bias", ", takes a convolution's bias and an embedding")[
-        sighting.input_bias
-    ]
-    if sighting.activation != NONE:
+    text += f" ({call.layout})" * bool(call.layout) + _BIASES[call.input_bias]
+    if call.activation != NONE:
         return text
-    unknown = "the code that called it is not followed, or a hook was in place"
-    return f"{text}: {sighting.obstacle or standing_obstacle or unknown}"
+    place, template, subject = call.reason or ("", "", "")
+    if place:
+        return f"{text}: {template.format(subject)} ({place})"
+    if standing_obstacle is not None and call.reason in (None, norms.HOOKED):
+        return f"{text}: {standing_obstacle}"
+    unfollowed = "it is called by keyword, or in a statement or function that is not rewritten"
+    return f"{text}: {_placed(template.format(subject) or unfollowed, caller)}"

@@ -1,234 +1,202 @@
-"""Rewrites a function's statements so that local variables may hold pending norms.
+"""Rewrites a method's statements so that its local variables may hold pending work.
 
-The pass tracks which variables may be pending. Such a variable is handed on only where it is read
-for the last time, and is settled before any other use of it, before any statement that is not
-understood, and before the function ends. So a `Pending` never has two holders and never escapes.
+A variable hands that work on only where it is read for the last time, and anywhere else it is
+settled. All that waits is done before a statement that is not understood.
 """
 
 import ast
-import dataclasses
-from collections.abc import Iterable
-from types import FunctionType
+from collections.abc import Collection
+from types import CodeType
+from typing import Any
 
-from ridgeline._accelerate.expressions import (
-    INERT_BUILTINS,
-    Callees,
-    Expressions,
-    held,
-    names_in,
-    runtime_call,
-    settled,
-    used_at,
-)
+from ridgeline._accelerate.chain import Following
+from ridgeline._accelerate.expressions import OWN_SCOPES, Expressions, load, names_in
 
 _MODES = ("autocast", "enable_grad", "inference_mode", "no_grad", "record_function")
-
-
-@dataclasses.dataclass
-class _State:
-    pending: set[str]
-    bound: set[str]  # certainly assigned, so safe to mention
-    in_loop: bool = False
-
-    def fork(self) -> "_State":
-        return _State(set(self.pending), set(self.bound), self.in_loop)
+_LOOK_AHEAD = 4
 
 
 def _assign(name: str, value: ast.expr, where: ast.stmt) -> ast.stmt:
     return ast.copy_location(ast.Assign([ast.Name(name, ast.Store())], value), where)
 
 
-def _load(name: str) -> ast.Name:
-    return ast.Name(name, ast.Load())
+def _assignment(node: ast.AST) -> tuple[str, ast.expr] | None:
+    match node:
+        case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(
+            ast.Name(name), _, ast.expr() as value
+        ):
+            return name, value
+    return None
+
+
+def _start(node: Any) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def _end(node: Any) -> tuple[int, int]:
+    return node.end_lineno, node.end_col_offset
 
 
 def _only_sets_a_mode(item: ast.withitem) -> bool:
-    """Any other context might swallow an exception, and with it the code that settles a norm."""
+    """Any other context might swallow an exception, and go on with a variable that is spent."""
     function = getattr(item.context_expr, "func", None)
     return getattr(function, "attr", getattr(function, "id", None)) in _MODES
 
 
 class Rewriter:
-    """`leaving` is the obstacle to report for a returned norm; None returns it still pending."""
-
-    def __init__(self, function: FunctionType, tree: ast.FunctionDef, leaving: str | None) -> None:
-        code = function.__code__
+    def __init__(self, code: CodeType, tree: ast.FunctionDef, builtins: Collection[str]) -> None:
         variables = {*code.co_varnames, *code.co_cellvars}
-        shadowed = {*variables, *code.co_freevars, *function.__globals__}
-        self.expressions = Expressions(variables, INERT_BUILTINS - shadowed)
-        self.tree = tree
-        self.leaving = leaving
-        self.module = code.co_varnames[0]
-        self.names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
-        unbindable = {name.id for name in self.names if isinstance(name.ctx, ast.Del)}
-        unbindable |= {
-            n.name for n in ast.walk(tree) if isinstance(n, ast.ExceptHandler) and n.name
-        }
+        self.expressions = Expressions(code.co_filename, code.co_varnames[0], variables, builtins)
+        nodes = [node for statement in tree.body for node in ast.walk(statement)]
+        self.names = [node for node in nodes if isinstance(node, ast.Name)]
+        self.statements = sorted((n for n in nodes if isinstance(n, ast.stmt)), key=_start)
+        self.in_loop = self.in_with = False
+
         # A closure could read its variables at any time.
-        self.eligible = variables - set(code.co_cellvars) - unbindable - {self.module}
+        hidden = {name for n in nodes if isinstance(n, OWN_SCOPES) for name in names_in(n)}
+        eligible = variables - hidden - {*code.co_cellvars, code.co_varnames[0]}
+        assignments = [found for node in nodes if (found := _assignment(node))]
+        holders, is_lazy = self.expressions.holders, self.expressions.is_lazy
+        while more := {name for name, value in assignments if is_lazy(value)} & eligible - holders:
+            holders |= more
 
-    def body(self) -> list[ast.stmt]:
-        arguments = {node.arg for node in ast.walk(self.tree.args) if isinstance(node, ast.arg)}
-        state = _State(set(), arguments)
-        return self._closed_block(self.tree.body, state, keep=set())
+    def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        return [new for statement in statements for new in self._statement(statement)]
 
-    def _block(self, statements: list[ast.stmt], state: _State) -> list[ast.stmt]:
-        return [new for statement in statements for new in self._statement(statement, state)]
+    def _statement(self, node: ast.stmt) -> list[ast.stmt]:
+        rewrite = self.expressions
+        rewrite.last_reads = ()
+        if (assignment := _assignment(node)) is not None:
+            name, value = assignment
+            self._find_last_reads(node, value, [name])
+            if name not in rewrite.holders:
+                return [_assign(name, rewrite.careful(value), node)]
+            return [_assign(name, rewrite.lazy(value, self._following(name, node)), node)]
 
-    def _closed_block(self, body: list[ast.stmt], state: _State, keep: set[str]) -> list[ast.stmt]:
-        return self._block(body, state) + self._hold(state.pending - keep, None, body[-1], state)
-
-    def _statement(self, node: ast.stmt, state: _State) -> list[ast.stmt]:
+        new: ast.stmt
         match node:
-            case (
-                ast.Assign(targets=[ast.Name(id=name)], value=value)
-                | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
-            ) if name in self.eligible:
-                return self._assignment(node, name, value, state)
-            case ast.AugAssign(target=ast.Name(id=name), op=ast.Add(), value=value) if (
-                name in state.pending and name not in names_in(value)
+            case ast.AugAssign(ast.Name(name), ast.Add(), value) if (
+                name in rewrite.holders and name not in names_in(value)
             ):
-                return self._add_in_place(node, name, value, state)
-            case ast.Return(value=ast.expr() as value):
-                return self._return(node, value, state)
-            case ast.If():
-                return self._branch(node, state)
-            case ast.For(orelse=[]) | ast.While(orelse=[]):
-                return self._loop(node, state)
-            case ast.With() if all(_only_sets_a_mode(item) for item in node.items):
-                return self._with(node, state)
-            case ast.Pass():
+                self._find_last_reads(node, value, [])
+                terms = load(name), rewrite.lazy(value), ast.Constant(True)
+                new = _assign(name, rewrite.runtime("add", node, *terms), node)
+            case ast.Assign(targets, value):
+                self._find_last_reads(node, value, [])
+                value = rewrite.runtime("leave", node, rewrite.lazy(value))
+                new = ast.Assign(rewrite.plain(targets), value)
+            case ast.Return(ast.expr() as value):
+                self._find_last_reads(node, value, rewrite.holders)
+                value = rewrite.lazy(value)
+                new = ast.Return(rewrite.runtime("leave", node, value) if self.in_with else value)
+            case ast.If(test, body, orelse):
+                new = ast.If(rewrite.operand(test), self.block(body), self.block(orelse))
+            case ast.For() | ast.While():
+                return self._loop(node)
+            case ast.With(items, body) if all(map(_only_sets_a_mode, items)):
+                items = rewrite.plain(items)
+                outer, self.in_with = self.in_with, True
+                new = ast.With(items, [*self.block(body), self._flush(body[-1])])
+                self.in_with = outer
+                return [self._flush(node), ast.copy_location(new, node)]
+            case ast.Pass() | ast.Expr(ast.Constant()) | ast.Global() | ast.Nonlocal():
                 return [node]
-        before = self._hold(state.pending, None, node, state)
-        if isinstance(node, ast.Assign):
-            stored = [n for n in ast.walk(ast.Tuple(node.targets)) if isinstance(n, ast.Name)]
-            state.bound |= {name.id for name in stored if isinstance(name.ctx, ast.Store)}
-        return [*before, self.expressions.eager(node)]
+            case _:
+                return self._opaque(node)
+        return [ast.copy_location(new, node)]
 
-    def _hold(
-        self, names: Iterable[str], callees: Callees, where: ast.stmt, state: _State
-    ) -> list[ast.stmt]:
-        """Prepares `names` for `callees` to run. None settles them."""
-        names = sorted(names)
-        if callees is not None:
-            return [
-                _assign(name, held(_load(name), callees, where.lineno), where)
-                for name in names
-                if callees
-            ]
-        state.pending = state.pending - set(names)
-        mentioned = names_in(where)
-        return [
-            _assign(name, settled(_load(name), used_at(where.lineno)), where)
-            if name in mentioned
-            else _assign(name, held(_load(name), None, where.lineno), where)
-            for name in names
-        ]
+    def _flush(self, where: ast.stmt) -> ast.stmt:
+        return ast.copy_location(ast.Expr(self.expressions.flush(where)), where)
 
-    def _is_read_after(self, name: str, node: ast.stmt, state: _State) -> bool:
-        end = (node.end_lineno, node.end_col_offset)
-        return state.in_loop or any(
-            other.id == name and (other.lineno, other.col_offset) >= end for other in self.names
-        )
-
-    def _evaluate(
-        self, node: ast.stmt, value: ast.expr, ending: set[str], state: _State
-    ) -> tuple[list[ast.stmt], ast.expr | None, set[str]]:
-        """What to run first, `value` in lazy form if it has one, and the variables it consumes.
-
-        The values of the variables in `ending` do not outlive the statement.
-        """
-        uses = names_in(value)
-        takeable = {
-            name
-            for name in state.pending
-            if uses.count(name) == 1
-            and (name in ending or not self._is_read_after(name, node, state))
+    def _opaque(self, node: ast.stmt) -> list[ast.stmt]:
+        # `x *= 2` reads a variable where no call can stand.
+        updated = {
+            child.target.id
+            for child in ast.walk(node)
+            if isinstance(child, ast.AugAssign) and isinstance(child.target, ast.Name)
         }
-        taken: dict[str, Callees] = {}
-        lazy = self.expressions.lazy(value, takeable, taken, [])
+        new = self.expressions.plain(node)
+        for parent in ast.walk(new) if updated & self.expressions.holders else ():
+            for field in ("body", "orelse", "finalbody"):
+                if isinstance(block := getattr(parent, field, None), list):
+                    setattr(parent, field, [n for each in block for n in self._settled_first(each)])
+        return [self._flush(node), *self._settled_first(new)]
 
-        others = state.pending - set(taken)
-        before = self._hold(others & {*uses, *ending}, None, node, state)
-        before += self._hold(
-            state.pending - set(taken), self.expressions.callees(value), node, state
+    def _settled_first(self, node: ast.stmt) -> list[ast.stmt]:
+        match node:
+            case ast.AugAssign(ast.Name(name)) if name in self.expressions.holders:
+                return [
+                    _assign(name, self.expressions.runtime("settle", node, load(name)), node),
+                    node,
+                ]
+        return [node]
+
+    def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
+        rewrite = self.expressions
+        match node:
+            case ast.For(
+                ast.Name(layer),
+                layers,
+                [ast.Assign([ast.Name(name)], ast.Call(ast.Name(callee), [ast.Name(input)], []))],
+                [],
+            ) if (
+                (callee, input) == (layer, name)
+                and name in rewrite.holders
+                and name not in names_in(layers)
+                and [other.id for other in self.names].count(layer) == 2
+            ):
+                rewrite.changed = True
+                following = rewrite.following(self._following(name, node))
+                arguments = rewrite.careful(layers), load(name), *following
+                return [_assign(name, rewrite.runtime("call_each", node.body[0], *arguments), node)]
+            case ast.For(target) if any(
+                isinstance(n, (ast.Attribute, ast.Subscript)) for n in ast.walk(target)
+            ):
+                return self._opaque(node)
+
+        head = (
+            rewrite.iterable(node.iter) if isinstance(node, ast.For) else rewrite.operand(node.test)
         )
-        for name, callees in taken.items():
-            before += self._hold([name], callees, node, state)
-        state.pending -= set(taken)
-        return before, lazy, set(taken)
-
-    def _assignment(
-        self, node: ast.stmt, name: str, value: ast.expr, state: _State
-    ) -> list[ast.stmt]:
-        before, lazy, taken = self._evaluate(node, value, {name}, state)
-        state.bound.add(name)
-        if lazy is not None:
-            state.pending.add(name)
-        spent = [_assign(other, ast.Constant(None), node) for other in sorted(taken - {name})]
-        return [*before, _assign(name, lazy or self.expressions.eager(value), node), *spent]
-
-    def _add_in_place(
-        self, node: ast.stmt, name: str, value: ast.expr, state: _State
-    ) -> list[ast.stmt]:
-        # If `name` holds a real tensor, this writes to what the others may be waiting to read.
-        before = self._hold(state.pending - {name}, None, node, state)
-        left = held(_load(name), self.expressions.callees(value), node.lineno)
-        total = runtime_call("add_in_place", left, self.expressions.eager(value))
-        return [*before, _assign(name, total, node)]
-
-    def _return(self, node: ast.stmt, value: ast.expr, state: _State) -> list[ast.stmt]:
-        before, lazy, _ = self._evaluate(node, value, set(state.pending), state)
-        if lazy is not None and self.leaving is not None:
-            lazy = settled(lazy, self.leaving)
-        state.bound = set(self.eligible)  # nothing follows, so this path constrains no other
-        return [*before, ast.copy_location(ast.Return(lazy or self.expressions.eager(value)), node)]
-
-    def _branch(self, node: ast.If, state: _State) -> list[ast.stmt]:
-        inert = self.expressions.is_inert(node.test)
-        needed = state.pending & set(names_in(node.test)) if inert else state.pending
-        before = self._hold(needed, None, node, state)
-
-        paths = [state.fork(), state.fork()]
-        blocks = [self._block(node.body, paths[0]), self._block(node.orelse, paths[1])]
-        state.bound = paths[0].bound & paths[1].bound
-        for block, path in zip(blocks, paths, strict=True):
-            block += self._hold(path.pending - state.bound, None, node, path)
-        state.pending = paths[0].pending | paths[1].pending
-        rewritten = ast.If(self.expressions.eager(node.test), blocks[0], blocks[1])
-        return [*before, ast.copy_location(rewritten, node)]
-
-    def _with(self, node: ast.With, state: _State) -> list[ast.stmt]:
-        before = self._hold(state.pending, None, node, state)
-        outside = self.leaving
-        self.leaving = outside or f"its output leaves the block at line {node.lineno}"
-        body = self._closed_block(node.body, state, keep=set())
-        self.leaving = outside
-        return [*before, ast.copy_location(ast.With(node.items, body), node)]
-
-    def _loop(self, node: ast.For | ast.While, state: _State) -> list[ast.stmt]:
-        # A norm may stay pending between rounds only where iterating runs none of the model's code.
-        carried: set[str] = set()
-        if (
-            isinstance(node, ast.For)
-            and self.expressions.is_inert(node.iter)
-            and set(names_in(node.iter)) <= {self.module, *self.expressions.builtins}
-        ):
-            assigned = {
-                target.id
-                for child in ast.walk(node)
-                if isinstance(child, ast.Assign)
-                for target in child.targets
-                if isinstance(target, ast.Name)
-            }
-            carried = assigned & state.bound & self.eligible - set(names_in(node.target))
-
-        before = self._hold(state.pending - carried, None, node, state)
-        body = self._closed_block(node.body, _State(set(carried), set(state.bound), True), carried)
-        state.pending = carried
-        rewritten: ast.stmt
+        outer, self.in_loop = self.in_loop, True
+        body = self.block(node.body)
+        self.in_loop = outer
+        new: ast.stmt
         if isinstance(node, ast.For):
-            rewritten = ast.For(node.target, node.iter, body, [])
+            new = ast.For(node.target, head, body, self.block(node.orelse))
         else:
-            rewritten = ast.While(node.test, body, [])
-        return [*before, ast.copy_location(rewritten, node)]
+            new = ast.While(head, body, self.block(node.orelse))
+        return [ast.copy_location(new, node)]
+
+    def _find_last_reads(self, node: ast.stmt, value: ast.expr, ending: Collection[str]) -> None:
+        """The values of the variables in `ending` do not outlive the statement."""
+        later = {name.id for name in self.names if _start(name) >= _end(node)}
+        targets = [name for target in getattr(node, "targets", ()) for name in names_in(target)]
+        reads = names_in(value)
+        self.expressions.last_reads = {
+            name
+            for name in self.expressions.holders.intersection(reads)
+            if reads.count(name) == 1
+            and (name in ending or not (self.in_loop or name in later or name in targets))
+        }
+
+    def _following(self, name: str, node: ast.stmt) -> Following:
+        """The layers that the next statements pass this variable to, whichever branches run."""
+        rewrite, found = self.expressions, []
+        for later in self.statements:
+            value = getattr(later, "value", None)
+            if _start(later) < _end(node) or value is None or name not in names_in(value):
+                continue
+            callees = []
+            while (link := rewrite.link(value)) or (
+                isinstance(value, ast.BinOp) and rewrite.is_lazy(value)
+            ):
+                callees += link[:1] if link else ()
+                value = link[1] if link else value.left
+            if getattr(value, "id", None) != name or not all(map(rewrite.may_be_child, callees)):
+                break
+            found += [rewrite.child_name(callee) for callee in reversed(callees)]
+            name = (_assignment(later) or (name,))[0]
+            if len(found) >= _LOOK_AHEAD:
+                break
+        # A loop's next round may well start with a norm.
+        return tuple(found) if found or not self.in_loop else (None,)

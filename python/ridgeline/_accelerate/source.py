@@ -10,49 +10,124 @@ import linecache
 import warnings
 from collections.abc import Iterator
 from types import CellType, CodeType, FunctionType
-from typing import NamedTuple
+from typing import Any
 
-from ridgeline._accelerate import pending
-from ridgeline._accelerate.expressions import RUNTIME
+from torch import nn
+
+from ridgeline._accelerate.chain import WAITING
+from ridgeline._accelerate.expressions import BUILTINS, RUNTIME
 from ridgeline._accelerate.rewrite import Rewriter
+from ridgeline._accelerate.rules import Guard
+from ridgeline._accelerate.stock import ObstacleError, place_of
+from ridgeline._torch import internals
 
-_ORIGINAL = "_ridgeline_original"
+_ITSELF = "_ridgeline_itself"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEE_VARIABLES = {"locals", "vars", "eval", "exec", "_getframe", "currentframe", "breakpoint"}
 
 
-class Recompiled(NamedTuple):
-    closed: FunctionType
-    """A drop-in for the method."""
-    opened: FunctionType
-    """The same, but it may return a pending norm."""
+def reachable_methods(kind: type) -> list[str]:
+    """`forward`, and the methods that it may call on the same module."""
+    names = ["forward"]
+    for name in names:
+        function = inspect.getattr_static(kind, name, None)
+        if isinstance(function, FunctionType):
+            code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+            names += [
+                other
+                for other in code.co_names
+                if isinstance(inspect.getattr_static(kind, other, None), FunctionType)
+                and not hasattr(nn.Module, other)
+                and other not in names
+            ]
+    return names
 
 
-@functools.lru_cache(maxsize=1024)
-def recompile(function: FunctionType, name: str) -> Recompiled | str:
-    """The method `name` with fusion written in, or why it stays as it is."""
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # its variable has not been assigned
+        return None
+
+
+def wrappers(function: Any, name: str) -> list[FunctionType]:
+    """The function, and what it wraps in turn, down to the one that was decorated."""
+    if not isinstance(function, FunctionType) or internals.is_compiler_wrapper(function):
+        raise ObstacleError("is not a plain Python function")
+    inner = getattr(function, "__wrapped__", None)
+    if inner is None and function.__name__ != name:  # a decorator without `functools.wraps`
+        held = map(_contents, function.__closure__ or ())
+        inner = next((f for f in held if isinstance(f, FunctionType) and f.__name__ == name), None)
+    return [function, *(wrappers(inner, name) if inner is not None else ())]
+
+
+def guards_for(method: FunctionType, name: str) -> list[Guard]:
+    parts = ("__code__", "__defaults__", "__kwdefaults__")
+    found = [(each, part, getattr(each, part)) for each in wrappers(method, name) for part in parts]
+    return [(None, name, method), *found]
+
+
+def recompile(method: FunctionType, name: str, runtime: object) -> FunctionType:
+    """The method with fusion written in, inside copies of its decorators' wrappers."""
+    *outer, function = wrappers(method, name)
     code = function.__code__
-    if hasattr(function, "__wrapped__"):
-        return "is decorated"
+    linecache.checkcache(code.co_filename)
+    linecache.lazycache(code.co_filename, function.__globals__)
+    shadowed = {*code.co_varnames, *code.co_cellvars, *code.co_freevars, *function.__globals__}
+    compiled = _rewritten(code, code.co_filename, BUILTINS - shadowed)
+    if isinstance(compiled, str):
+        raise ObstacleError(compiled)
+
+    itself = CellType()
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    cells |= {RUNTIME: CellType(runtime), _ITSELF: itself}
+    result = _like(function, compiled, [cells[free] for free in compiled.co_freevars])
+    result.__kwdefaults__ = {**(function.__kwdefaults__ or {}), WAITING: None}
+    vars(result).update(vars(function), __wrapped__=function, ridgeline_place=place_of(function))
+    itself.cell_contents = result
+
+    for wrapper in reversed(outer):
+        closure = list(wrapper.__closure__ or ())
+        holding = [i for i, cell in enumerate(closure) if _contents(cell) is function]
+        if not holding:
+            raise ObstacleError(f"has a decorator that cannot be followed ({place_of(wrapper)})")
+        for index in holding:
+            closure[index] = CellType(result)
+        function, result = wrapper, _like(wrapper, wrapper.__code__, closure)
+        result.__dict__ = wrapper.__dict__
+    return result
+
+
+def _like(function: FunctionType, code: CodeType, closure: list[CellType]) -> FunctionType:
+    result = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(closure))
+    result.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(result, function, updated=())
+    return result
+
+
+# Code holds no reference to a class, so this keeps none alive.
+@functools.lru_cache(maxsize=1024)
+def _rewritten(code: CodeType, file: str, builtins: frozenset[str]) -> CodeType | str:
+    """The new code, or why there is none. Code objects compare equal whatever their files."""
     if code.co_flags & _SUSPENDS or code.co_argcount == 0:
         return "is not a plain method"
     if _SEE_VARIABLES.intersection(code.co_names):
         return "may inspect its own variables"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the file's own were shown when it was imported
-        path = _locate(function)
+        path = _locate(code)
         if isinstance(path, str):
             return path
-        tree = path[-1]
+        tree = copy.copy(path[-1])
         assert isinstance(tree, ast.FunctionDef)
-        versions = []
-        for leaving in (f"its output leaves {code.co_qualname}", None):
-            rewriter = Rewriter(function, tree, leaving)
-            body = [_unless_replaced(tree, name), *rewriter.body()]
-            if not rewriter.expressions.changed:
-                return "does nothing with a layer's output that could be fused"
-            versions.append(_build(function, path, body))
-    return Recompiled(*versions)
+        rewriter = Rewriter(code, tree, builtins)
+        tree.body = [_prologue(tree), *rewriter.block(tree.body)]
+        if not rewriter.expressions.changed:
+            return "does nothing with a layer's output that could be fused"
+        tree.args = copy.copy(tree.args)
+        tree.args.kwonlyargs = [*tree.args.kwonlyargs, ast.arg(WAITING)]
+        tree.args.kw_defaults = [*tree.args.kw_defaults, None]
+        return _build(code, [*path[:-1], tree])
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -85,12 +160,10 @@ def _path_to(node: ast.AST, code: CodeType) -> list[ast.stmt] | None:
     return None
 
 
-def _locate(function: FunctionType) -> list[ast.stmt] | str:
+def _locate(code: CodeType) -> list[ast.stmt] | str:
     """The statements that enclose the function, from the outermost to itself."""
-    code = function.__code__
-    lines = linecache.getlines(code.co_filename, function.__globals__)
     try:
-        module = ast.parse("".join(lines))
+        module = ast.parse("".join(linecache.getlines(code.co_filename)))
         path = _path_to(module, code)
         if path is None:
             return "has no source to read"
@@ -103,47 +176,27 @@ def _locate(function: FunctionType) -> list[ast.stmt] | str:
     return "differs from its source file"
 
 
-def _unless_replaced(tree: ast.FunctionDef, name: str) -> ast.stmt:
-    """A first statement that defers to the class, should its method be replaced later."""
+def _prologue(tree: ast.FunctionDef) -> ast.stmt:
+    """For a decorator, which knows nothing of pending work, and must get a real result."""
     spec = tree.args
-    arguments = [argument.arg for argument in spec.posonlyargs + spec.args]
-    method = f"{arguments[0]}.__class__.{name}"
-    arguments += [f"*{spec.vararg.arg}"] if spec.vararg else []
-    arguments += [f"{argument.arg}={argument.arg}" for argument in spec.kwonlyargs]
-    arguments += [f"**{spec.kwarg.arg}"] if spec.kwarg else []
-    text = f"if {method} is not {_ORIGINAL}: return {method}({', '.join(arguments)})"
-    statement = ast.parse(text).body[0]
+    args = [f"{argument.arg}," for argument in spec.posonlyargs + spec.args]
+    args += [f"*{spec.vararg.arg}"] if spec.vararg else []
+    kwargs = [f"{argument.arg!r}: {argument.arg}," for argument in spec.kwonlyargs]
+    kwargs += [f"**{spec.kwarg.arg}"] if spec.kwarg else []
+    call = f"{RUNTIME}.run({_ITSELF}, ({''.join(args)}), {{{''.join(kwargs)}}})"
+    statement = ast.parse(f"if {WAITING} is None: return {call}").body[0]
     for node in ast.walk(statement):
-        ast.copy_location(node, tree)
+        ast.copy_location(node, tree.args.args[0] if tree.args.args else tree.args.posonlyargs[0])
     return statement
 
 
-def _build(function: FunctionType, path: list[ast.stmt], body: list[ast.stmt]) -> FunctionType:
-    """Compiles the new body with the original's globals, closure, file name and line numbers."""
-    code = function.__code__
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    cells |= {RUNTIME: CellType(pending), _ORIGINAL: CellType(function)}
-
-    tree = copy.copy(path[-1])
-    assert isinstance(tree, ast.FunctionDef)
-    tree.body = body
+def _build(code: CodeType, path: list[Any]) -> CodeType:
+    """Compiles the last of `path` with the original's free variables, file and line numbers."""
+    *enclosing, tree = path
+    free = [*code.co_freevars, RUNTIME, _ITSELF]
     # The scaffold is never run. Its arguments become free variables, and its class mangles names.
-    owners = [node.name for node in path if isinstance(node, ast.ClassDef)]
-    text = f"def _scaffold({', '.join(cells)}):\n  global {tree.name}\n  pass"
-    if tree.name in cells:
-        text = f"def _scaffold({', '.join(cells)}): pass"
-    scaffold = ast.parse(text).body[0]
-    assert isinstance(scaffold, ast.FunctionDef)
-    scaffold.body[-1] = tree
-    outermost = ast.parse(f"class {owners[-1] if owners else '_'}: pass").body[0]
-    assert isinstance(outermost, ast.ClassDef)
-    outermost.body = [scaffold]
-
-    compiled = _compile([outermost], code)[0].replace(co_qualname=code.co_qualname)
-    closure = tuple(cells[name] for name in compiled.co_freevars)
-    result = FunctionType(compiled, function.__globals__, None, function.__defaults__, closure)
-    result.__kwdefaults__ = function.__kwdefaults__
-    for attribute in ("__module__", "__doc__", "__annotations__"):
-        setattr(result, attribute, getattr(function, attribute))
-    vars(result).update(vars(function))
-    return result
+    owner = ["_", *(node.name for node in enclosing if isinstance(node, ast.ClassDef))][-1]
+    body = "pass" if tree.name in free else f"global {tree.name}"
+    scaffold: Any = ast.parse(f"class {owner}:\n def _({', '.join(free)}): {body}").body[0]
+    scaffold.body[0].body.append(tree)
+    return _compile([scaffold], code)[0].replace(co_qualname=code.co_qualname)

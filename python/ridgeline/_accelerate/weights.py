@@ -1,70 +1,88 @@
 """Decides which of a model's normalised weights are computed together."""
 
 import inspect
-import itertools
+import weakref
+from typing import Any
 
 from torch import nn
 
-from ridgeline._accelerate.install import (
-    SCOPE,
-    install,
-    installed_methods,
-    reachable_methods,
-    uninstall,
-)
-from ridgeline._accelerate.known import EXCLUDED
+from ridgeline._accelerate.rules import EXCLUDED
+from ridgeline._accelerate.source import reachable_methods
+from ridgeline._torch import internals, native
 from ridgeline._weight_norm import forms
-from ridgeline._weight_norm.batching import ROSTER, Guard, Roster, Source
+from ridgeline._weight_norm.batching import Batching, Source
+
+PLAN = "_ridgeline_weight_norms"
+_Sources = list[weakref.ref[Source]]
 
 
-def enrol(model: nn.Module) -> None:
-    """Gives the model a roster, or each of its parts if it is only a container."""
-    if type(model).forward is nn.Module.forward:
-        for child in model.children():
-            enrol(child)
-        return None
-    guards: list[Guard] = []
-    sources = list(dict.fromkeys(_collect(model, guards)))
-    # The model's own hooks run before any layer asks.
-    guards = [guard for guard in guards if guard[0] is not model]
-    if len(sources) < 2:
-        return dismiss(model)
-    roster = vars(model).setdefault(ROSTER, Roster(sources, guards))
-    roster.sources, roster.guards = sources, guards
-    for module in model.modules():
-        if any("checkpoint" in name.lower() for name in _names_in_methods(type(module))):
-            inside = (forms.sources(inner).values() for inner in module.modules())
-            roster.in_graph |= dict.fromkeys(itertools.chain(*inside), False)
-    return install(model, [SCOPE])
+class Plan:
+    """A model's sources in their likely order. It keeps no layer alive that the model drops."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.holders: list[tuple[weakref.ref[nn.Module], int, _Sources]] = []
+        """A module, the number of its weight norm hooks, and the sources inside it."""
+        self.sources = list(dict.fromkeys(self._collect(model)))
+        # The model's own hooks run before any layer asks.
+        self.holders = [holder for holder in self.holders if holder[0]() is not model]
+
+    def _collect(self, module: nn.Module) -> _Sources:
+        names = _names_in_methods(type(module))
+        # A write through `.data` leaves no trace, so code that might make one gets no batch.
+        if EXCLUDED in vars(module) or "data" in names:
+            return []
+        sources = [weakref.ref(source) for source in forms.sources(module).values()]
+        for child in module.children():
+            sources += self._collect(child)
+        if sources:
+            self.holders.append((weakref.ref(module), len(forms.hooks(module)), sources))
+        if any("checkpoint" in name.lower() for name in names):
+            for source in _alive(sources):
+                source.in_graph = False
+        return sources
+
+    def safe_sources(self) -> list[Source]:
+        if native is None or internals.has_global_forward_hooks() or forms.is_patched():
+            return []
+        unsafe: set[weakref.ref[Source]] = set()
+        for reference, allowed, sources in self.holders:
+            if (module := reference()) is not None:
+                before, after = internals.forward_hooks(module)
+                # A hook that runs between two layers may write to any later one.
+                if after and len(after) > (forms.HOLDING in vars(module)):
+                    return []
+                # This one may move, gather or rewrite parameters just before they are used.
+                if len(before) > allowed:
+                    unsafe.update(sources)
+        return _alive([s for s in self.sources if s not in unsafe] if unsafe else self.sources)
+
+
+def _alive(sources: _Sources) -> list[Source]:
+    return [source for reference in sources if (source := reference()) is not None]
 
 
 def _names_in_methods(kind: type) -> set[str]:
-    methods = (inspect.unwrap(getattr(kind, name)) for name in reachable_methods(kind))
-    return {name for m in methods if inspect.isfunction(m) for name in m.__code__.co_names}
+    methods = (inspect.getattr_static(kind, name, None) for name in reachable_methods(kind))
+    functions = (inspect.unwrap(method) for method in methods if inspect.isfunction(method))
+    return {name for f in functions if inspect.isfunction(f) for name in f.__code__.co_names}
 
 
-def _collect(module: nn.Module, guards: list[Guard]) -> list[Source]:
-    if EXCLUDED in vars(module):
-        return []
-    # A write through `.data` leaves no trace, so code that might make one gets no batch.
-    if "data" in _names_in_methods(type(module)):
-        return []
-    sources = list(forms.sources(module).values())
-    for child in module.children():
-        sources += _collect(child, guards)
-    if sources:
-        guards.append((module, len(forms.hooks(module)), sources))
-    return sources
+def plan_of(model: nn.Module) -> Plan:
+    """A copy of a model makes its own at its first call."""
+    if not isinstance(plan := vars(model).get(PLAN), Plan):
+        plan = vars(model)[PLAN] = Plan(model)
+    return plan
 
 
-def dismiss(module: nn.Module) -> None:
-    if vars(module).pop(ROSTER, None) is not None:
-        uninstall(module, SCOPE)
+def call_batched(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the inner part of `Module.__call__`. Hooks would miss a KeyboardInterrupt."""
+    call = getattr(type(model), internals.CALL)
+    if internals.in_compiled_code() or native is None:
+        return call(model, *args, **kwargs)
+    return native.call_batched(
+        Batching(plan_of(model).safe_sources()), call, (model, *args), kwargs
+    )
 
 
-def batched_sources(model: nn.Module) -> set[Source]:
-    found: set[Source] = set()
-    for module in model.modules():
-        if SCOPE in installed_methods(module):
-            found.update(vars(module)[ROSTER].safe_sources())
-    return found
+def is_batched(module: nn.Module) -> bool:
+    return getattr(vars(module).get(internals.CALL), "__func__", None) is call_batched

@@ -15,6 +15,7 @@ from ridgeline._accelerate import accelerate
 from ridgeline._bench import timing
 from ridgeline._bench.models import Trainer
 from ridgeline._bench.result import EAGER, OURS, Result
+from ridgeline._norm import sync
 
 _TURNS, _STEPS_A_TURN = 3, 4
 
@@ -36,10 +37,10 @@ def _models() -> dict[str, nn.Module]:
     eager.to("cuda", memory_format=torch.channels_last)
     ours = accelerate(copy.deepcopy(eager))
     if distributed.get_world_size() == 1:
-        for theirs, norm in zip(eager.modules(), ours.modules(), strict=True):
+        sync.synchronises = lambda layer: True
+        for theirs in eager.modules():
             if isinstance(theirs, nn.SyncBatchNorm):
                 theirs.__class__ = _EvenAlone
-                vars(norm)["_has_company"] = lambda: True
     return {OURS: ours, EAGER: eager}
 
 

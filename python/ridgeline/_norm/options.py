@@ -1,19 +1,36 @@
-"""The arguments of the ops. The numbers are those of the C++ enums."""
+"""The arguments of the ops, in the order of their schemas. The numbers are the C++ enums'."""
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ridgeline._activation import LEAKY_RELU, RELU
 
 INSTANCE, BATCH, GROUP = range(3)
+OP_NAMES = ("instance_norm", "batch_norm", "group_norm")
 
 GATES = (RELU, LEAKY_RELU)
 """With a residual these save a bit mask for backward. The others save the residual."""
 
 
-Operands = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-"""Input, weight, bias, residual, input bias and PReLU's slope: all that can have a gradient."""
+class Operands(NamedTuple):
+    """All that can have a gradient. Gradients come in the same order, and so do their bits."""
+
+    input: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    residual: Tensor | None = None
+    input_bias: Tensor | None = None
+    slope: Tensor | None = None
+    """PReLU's."""
+
+
+OPERANDS = Operands._fields
+
+
+def gradient_bits(names: Iterable[str]) -> int:
+    return sum(1 << OPERANDS.index(name) for name in names)
 
 
 class Options(NamedTuple):
@@ -34,3 +51,8 @@ class Running(NamedTuple):
 
 
 NOT_RUNNING = Running(None, None, None, 0.0)
+
+
+def split_operands(arguments: Any) -> tuple[Operands, Any]:
+    """The operands that an op's arguments start with, and the rest."""
+    return Operands(*arguments[: len(OPERANDS)]), arguments[len(OPERANDS) :]

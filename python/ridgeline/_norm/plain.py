@@ -1,13 +1,14 @@
 """The norms in plain PyTorch ops, which every transform can differentiate and batch.
 
-This serves torch.func, forward-mode autograd and derivatives above the first.
+This serves torch.func, forward-mode autograd, derivatives above the first, and tensor subclasses.
 """
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from ridgeline._activation import through_activation
-from ridgeline._norm.options import BATCH, GROUP, Operands, Options
+from ridgeline._activation import activate, through_activation
+from ridgeline._norm.options import BATCH, GROUP, Operands, Options, Running
 
 
 class Normalised:
@@ -67,7 +68,7 @@ def gradients(
     statistics: Tensor,
     open_gates: Tensor | None,
     options: Options,
-) -> list[Tensor | None]:
+) -> Operands:
     """Of the operands, as differentiable functions of them all. The slope's is by channel."""
     input, weight, bias, _, input_bias, slope = operands
     frozen = None if options.use_input_stats else (statistics[0], statistics[1])
@@ -85,11 +86,44 @@ def gradients(
     grad_slope = None
     if slope is not None:
         grad_slope = normalised.sum_to(dy * z.masked_fill(z > 0, 0), slope.expand(input.shape[1]))
-    return [
-        ungrouped(dx, input),
-        None if weight is None else normalised.sum_to(dz * values, weight),
-        None if bias is None else normalised.sum_to(dz, bias),
-        ungrouped(dz, input),
-        None if input_bias is None else normalised.sum_to(dx, input_bias),
-        grad_slope,
-    ]
+    return Operands(
+        input=ungrouped(dx, input),
+        weight=None if weight is None else normalised.sum_to(dz * values, weight),
+        bias=None if bias is None else normalised.sum_to(dz, bias),
+        residual=ungrouped(dz, input),
+        input_bias=None if input_bias is None else normalised.sum_to(dx, input_bias),
+        slope=grad_slope,
+    )
+
+
+def _spread(parameter: Tensor, input: Tensor) -> Tensor:
+    return parameter.reshape(*parameter.shape, *[1] * (input.dim() - 2)).to(input.dtype)
+
+
+def with_bias_added(input: Tensor, bias: Tensor) -> Tensor:
+    """`bias` is (C,) or (N, C)."""
+    return input + _spread(bias, input)
+
+
+def with_pytorch_functions(operands: Operands, running: Running, options: Options) -> Tensor:
+    """For a tensor subclass or a mode, which knows those and not ours."""
+    x, weight, bias, residual, input_bias, slope = operands
+    x = x if input_bias is None else with_bias_added(x, input_bias)
+    per_sample = any(each is not None and each.dim() == 2 for each in (weight, bias))
+    affine = (None, None) if per_sample else (weight, bias)
+    if options.kind == GROUP:
+        z = functional.group_norm(x, options.groups, *affine, options.eps)
+    else:
+        momentum = running.momentum
+        if running.batches is not None:
+            running.batches.add_(1)
+            momentum = 1 / float(running.batches) if momentum is None else momentum
+        norm = functional.batch_norm if options.kind == BATCH else functional.instance_norm
+        scalars = (options.use_input_stats, momentum or 0.0, options.eps)
+        z = norm(x, running.mean, running.var, *affine, *scalars)
+    if per_sample:
+        z = z if weight is None else z * _spread(weight, z)
+        z = z if bias is None else with_bias_added(z, bias)
+    z = z if residual is None else z + residual
+    negative_slope = options.negative_slope if slope is None else _spread(slope, z)
+    return activate(z, options.activation, negative_slope)

@@ -4,102 +4,115 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function, has_torch_function
 
 import ridgeline._norm.shapes  # noqa: F401
 from ridgeline._activation import activate
 from ridgeline._norm import plain
-from ridgeline._norm.autograd import eager_norm, norm_tracking
-from ridgeline._norm.options import BATCH, GROUP, Operands, Options, Running
-from ridgeline._norm.running import needs_plain_update, update, update_under_transform
-from ridgeline._torch import check_stand_ins, needs_grad, needs_plain_ops, ops, raise_clearly
+from ridgeline._norm.autograd import eager_norm
+from ridgeline._norm.options import (
+    BATCH,
+    GROUP,
+    OP_NAMES,
+    Operands,
+    Options,
+    Running,
+    split_operands,
+)
+from ridgeline._norm.running import mark_written, needs_plain_update, update, update_under_transform
+from ridgeline._torch import internals, native, ops
+from ridgeline._torch.errors import check_dense, check_stand_ins, raise_clearly
+from ridgeline._torch.modes import expects_pytorch_functions, needs_grad, needs_plain_ops
 
 
-def normalise(
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    input_bias: Tensor | None,
-    slope: Tensor | None,
-    running: Running,
-    options: Options,
-) -> Tensor:
-    if torch._C._is_any_autocast_enabled():
-        input_bias, slope = under_autocast(input_bias, input), under_autocast(slope, input)
-        if options.kind == GROUP:
-            weight, bias = under_autocast(weight, input), under_autocast(bias, input)
-    if input_bias is not None and options.kind == BATCH and _is_per_sample(input_bias, input):
-        input, input_bias = _with_bias_added(input, input_bias), None
-    operands = (input, weight, bias, residual, input_bias, slope)
-    result: Any
-    if has_torch_function(operands):
-        result = handle_torch_function(normalise, operands, *operands, running, options)
-    elif needs_plain_ops():
-        result = _with_plain_ops(operands, running, options)
-    elif torch.compiler.is_compiling():
-        result = _without_mutation(operands, running, options)
-    else:
-        try:
-            if needs_plain_update(running):
-                result = _without_mutation(operands, running, options)
-            elif needs_grad(operands):
-                result = eager_norm(*operands, running, options)
-            else:
-                result = norm_tracking(*operands, *running, *options, False)[0]
-        except RuntimeError as error:
-            raise_clearly(error)
-    return result
+def run_norm(operands: Operands, running: Running, options: Options) -> Tensor:
+    usable = native is not None and not is_compiling()
+    if usable and (output := native.run_norm(operands, running, options)) is not None:
+        return output
+    if not has_torch_function(operands):
+        return _route(operands, running, options)
+    if expects_pytorch_functions(*operands):
+        return plain.with_pytorch_functions(operands, running, options)
+    return handle_torch_function(normalise, operands, *operands, running, options)
 
 
-def _is_per_sample(input_bias: object, input: object) -> TypeGuard[Tensor]:
+def normalise(*arguments: Any) -> Tensor:
+    """What a tensor subclass is handed. Pickled FX graphs name it, so it must keep its place."""
+    operands, (running, options) = split_operands(arguments)
+    return run_norm(operands, running, options)
+
+
+def _route(operands: Operands, running: Running, options: Options) -> Tensor:
+    if not is_compiling():
+        given = {name: t for name, t in operands._asdict().items() if t is not None}
+        check_dense(OP_NAMES[options.kind], {"input": operands.input} | given)
+    if internals.is_any_autocast_enabled():
+        operands = under_autocast(operands, options)
+    if options.kind == BATCH and _is_per_sample(operands.input_bias, operands.input):
+        input = plain.with_bias_added(operands.input, operands.input_bias)
+        operands = operands._replace(input=input, input_bias=None)
+    if needs_plain_ops():
+        return _with_plain_ops(operands, running, options)
+    if is_compiling():
+        return _without_mutation(operands, running, options)
+    try:
+        if needs_plain_update(running) or internals.may_mutate_saved_tensors():
+            return _without_mutation(operands, running, options)
+        if needs_grad(operands):
+            output = eager_norm(*operands, running, options)
+        else:
+            output = ops.norm_tracking.default(*operands, *running, *options, False)[0]
+    except RuntimeError as error:
+        raise_clearly(error)
+    mark_written(running, options)
+    return output
+
+
+def _is_per_sample(input_bias: Tensor | None, input: Tensor) -> TypeGuard[Tensor]:
     """Batch norm's kernels do not tell samples apart. What is malformed is theirs to report."""
     return (
-        isinstance(input_bias, Tensor)
-        and isinstance(input, Tensor)
+        input_bias is not None
         and input_bias.dim() == 2
         and input_bias.shape == input.shape[:2]
         and input_bias.dtype in (input.dtype, torch.float32)
     )
 
 
-def _with_bias_added(input: Tensor, input_bias: Tensor) -> Tensor:
-    spread = input_bias.reshape(*input_bias.shape, *[1] * (input.dim() - 2))
-    return input + spread.to(input.dtype)
-
-
-def under_autocast(parameter: Tensor | None, input: Tensor) -> Tensor | None:
+def under_autocast(operands: Operands, options: Options) -> Operands:
     """Autocast lets PyTorch's layers mix 16-bit parameters with input of another dtype."""
-    if (
-        isinstance(parameter, Tensor)
-        and parameter.dtype in (torch.float16, torch.bfloat16)
-        and parameter.dtype != getattr(input, "dtype", None)
-        and torch.is_autocast_enabled(parameter.device.type)
-    ):
-        return parameter.float()
-    return parameter
+    for name in ("input_bias", "slope", *(("weight", "bias") if options.kind == GROUP else ())):
+        tensor = getattr(operands, name)
+        if (
+            tensor is not None
+            and tensor.dtype in (torch.float16, torch.bfloat16)
+            and tensor.dtype != operands.input.dtype
+            and torch.is_autocast_enabled(tensor.device.type)
+        ):
+            operands = operands._replace(**{name: tensor.float()})
+    return operands
 
 
 def _without_mutation(operands: Operands, running: Running, options: Options) -> Tensor:
     """For the compiler, and for a cumulative average, whose rate stays on the device."""
-    tracks = options.use_input_stats and running.mean is not None
+    tracks = options.use_input_stats and (running.mean is not None or running.batches is not None)
     # An exported program may be called with gradients on.
     save = tracks or needs_grad(operands) or torch.compiler.is_exporting()
     results: list[Tensor] = ops.norm(*operands, running.mean, running.var, *options, save)
     if tracks:
-        update(running, results[1][0], results[1][1], operands[0].numel())
+        update(running, results[1][0], results[1][1], operands.input.numel(), options)
     return results[0]
 
 
 def _with_plain_ops(operands: Operands, running: Running, options: Options) -> Tensor:
-    input = operands[0]
-    check_stand_ins(ops.check_norm, operands, running[:2], options)
+    input = operands.input
+    check_stand_ins(ops.check_norm, operands, (running.mean, running.var), options)
     frozen = None
     if not options.use_input_stats and running.mean is not None and running.var is not None:
         frozen = (running.mean.detach().clone(), running.var.detach().clone())
     normalised = plain.Normalised(operands, frozen, options)
-    if options.use_input_stats and running.mean is not None:
+    if options.use_input_stats:
         mean, var = normalised.mean.flatten(1), normalised.var.flatten(1)
-        update_under_transform(running, mean, var, input.numel())
+        update_under_transform(running, mean, var, input.numel(), options)
     output = activate(normalised.affine(), options.activation, normalised.negative_slope)
     return plain.ungrouped(output, input)

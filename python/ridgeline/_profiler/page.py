@@ -4,13 +4,9 @@ import html
 import string
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ridgeline._profiler import records, text
-from ridgeline._profiler.records import LineStats
-
-if TYPE_CHECKING:
-    from ridgeline._profiler.report import Report
+from ridgeline._profiler.records import LineStats, Measurements
 
 
 def _escaped(value: str) -> str:
@@ -42,7 +38,7 @@ def _table(headings: Iterable[str], rows: Iterable[str]) -> str:
     return f"<table><thead><tr>{head}</tr></thead><tbody>\n{body}\n</tbody></table>"
 
 
-def render(report: "Report") -> str:
+def render(report: Measurements) -> str:
     times = records.times_in_use(report.lines)
     headings = ["Line", "Hits", *times.values(), "Source"]
     heat = records.heat_among(report.lines)

@@ -78,10 +78,10 @@ def _replaceable_name(layer: Any) -> str | None:
     if type(layer).__name__.endswith("WeightNorm"):
         return "weight norm" if type(layer).__module__.startswith("torch.") else None
     try:
-        swap = importlib.import_module("ridgeline._accelerate.swap")
+        install = importlib.import_module("ridgeline._accelerate.install")
     except ImportError:  # built without PyTorch, or this one is too old
         return None
-    return type(layer).__name__ if swap.obstacle(layer) is None else None
+    return type(layer).__name__ if install.would_swap(layer) else None
 
 
 class Watcher:

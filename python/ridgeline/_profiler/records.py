@@ -32,6 +32,19 @@ TIMES = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Measurements:
+    """What a report holds."""
+
+    lines: list[LineStats]
+    """By file, then by line."""
+    gpu_ns_without_line: int
+    warnings: list[str]
+    """Why figures are missing or too low."""
+    sources: dict[str, dict[int, str]] = dataclasses.field(repr=False)
+    """By file and number, the text of the lines that ran and of a few around them."""
+
+
 def times_in_use(lines: Sequence[LineStats]) -> dict[str, str]:
     return {
         name: heading

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ridgeline._profiler import page, text
-from ridgeline._profiler.records import TIMES, LineStats
+from ridgeline._profiler.records import TIMES, LineStats, Measurements
 
 _FORMAT, _VERSION = "ridgeline-profile", 1
 
@@ -39,16 +39,8 @@ def _line_from(stored: dict[str, Any]) -> LineStats:
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class Report(Measurements):
     """From `LineProfile.report()` or `Report.load()`."""
-
-    lines: list[LineStats]
-    """By file, then by line."""
-    gpu_ns_without_line: int
-    warnings: list[str]
-    """Why figures are missing or too low."""
-    sources: dict[str, dict[int, str]] = dataclasses.field(repr=False)
-    """By file and number, the text of the lines that ran and of a few around them."""
 
     def dump_string(self) -> str:
         """The source with its figures, then the hottest lines. Empty if nothing ran."""

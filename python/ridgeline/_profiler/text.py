@@ -1,13 +1,10 @@
 """The report as plain text."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TextIO
+from typing import TextIO
 
 from ridgeline._profiler import records
-from ridgeline._profiler.records import LineStats
-
-if TYPE_CHECKING:
-    from ridgeline._profiler.report import Report
+from ridgeline._profiler.records import LineStats, Measurements
 
 _HOTTEST = 15
 
@@ -45,14 +42,14 @@ def _hinted(source: str, line: LineStats | None) -> str:
     return f"{source}  <- {records.hint(line)}" if line and line.replaceable else source
 
 
-def notes(report: "Report") -> list[str]:
+def notes(report: Measurements) -> list[str]:
     if not report.gpu_ns_without_line:
         return report.warnings
     homeless = records.milliseconds(report.gpu_ns_without_line)
     return [f"GPU time without a line: {homeless} ms", *report.warnings]
 
 
-def hottest(report: "Report") -> str:
+def hottest(report: Measurements) -> str:
     parts = [printable(note) for note in notes(report)]
     if report.lines:
         times = records.times_in_use(report.lines)
@@ -65,7 +62,7 @@ def hottest(report: "Report") -> str:
     return "\n".join(parts)
 
 
-def everything(report: "Report") -> str:
+def everything(report: Measurements) -> str:
     times = records.times_in_use(report.lines)
     parts = []
     for file, listing in records.listings(report.lines, report.sources):

@@ -13,14 +13,9 @@ from torch import Tensor
 from ridgeline._activation import NONE, through_activation
 from ridgeline._sparse import plain
 from ridgeline._sparse.ops import CODES, LEAKY_SLOPE, Options
-from ridgeline._torch import (
-    check_stand_ins,
-    library,
-    needs_grad,
-    needs_plain_ops,
-    ops,
-    raise_clearly,
-)
+from ridgeline._torch import internals, library, ops
+from ridgeline._torch.errors import check_stand_ins, raise_clearly
+from ridgeline._torch.modes import needs_grad, needs_plain_ops
 
 _linear_eager = ops.sparse_linear_eager.default
 
@@ -29,10 +24,10 @@ Operands = tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 def multiply(operands: Operands, options: Options) -> Tensor:
-    if needs_plain_ops() and not torch.jit._trace.is_tracing():
+    if needs_plain_ops() and not internals.is_tracing():
         _check(operands, options)
         return plain.linear(*operands, options)
-    if torch.compiler.is_compiling() or torch.jit._trace.is_tracing():
+    if torch.compiler.is_compiling() or internals.is_tracing():
         return ops.sparse_linear(*operands, *options)
     try:
         if needs_grad(operands):

@@ -13,7 +13,8 @@ from ridgeline._sparse import files, selection, stored
 from ridgeline._sparse.layer import SparseLinear, dense_matrix
 from ridgeline._sparse.ops import FLOATS
 from ridgeline._sparse.weight import SparseWeight, cast
-from ridgeline._torch import Model, check_model
+from ridgeline._torch import internals
+from ridgeline._torch.models import Model, check_model
 
 # Buffers that `state_dict` leaves out go in under this prefix: a meta model has no other source.
 _BUFFER = "ridgeline_buffer:"
@@ -22,7 +23,7 @@ _BUFFER = "ridgeline_buffer:"
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Writes a safetensors file, atomically. In a folder, it is `sparse.safetensors`."""
     check_model("save", model)
-    model = _uncompiled(model)
+    model = internals.uncompiled(model)
     tensors = model.state_dict() | dict(_unsaved_buffers(model))
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
@@ -41,7 +42,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     on the meta device take the file's dtype, on the CPU. All is checked before anything is changed.
     """
     check_model("load", model)
-    if (inner := _uncompiled(model)) is not model:
+    if (inner := internals.uncompiled(model)) is not model:
         loaded: Any = load(inner, path)
         return model if loaded is inner else loaded
     tensors = files.read(Path(path))
@@ -62,16 +63,10 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     return result
 
 
-def _uncompiled(model: nn.Module) -> nn.Module:
-    """`torch.compile` wraps a model, and puts a prefix on every key."""
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else inner
-
-
 def _unsaved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for owner, module in model.named_modules():
-        for name in sorted(module._non_persistent_buffers_set):
-            buffer = module._buffers.get(name)
+        for name in sorted(internals.unsaved_buffers(module)):
+            buffer = internals.buffers(module).get(name)
             if buffer is not None and not (isinstance(module, SparseLinear) and name == "_packed"):
                 yield _BUFFER + f"{owner}.{name}".lstrip("."), buffer
 
@@ -176,6 +171,8 @@ def _materialise(model: nn.Module, sources: dict[Tensor, Tensor]) -> None:
         else source.clone()
         for meta, source in sources.items()
     }
-    tables: list[Any] = [table for m in model.modules() for table in (m._parameters, m._buffers)]
+    tables: list[Any] = [
+        table for m in model.modules() for table in (internals.parameters(m), internals.buffers(m))
+    ]
     for table in tables:
         table.update({name: made[old] for name, old in table.items() if old in made})

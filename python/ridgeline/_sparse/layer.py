@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ridgeline._sparse import stored
+from ridgeline._sparse.operands import layer_linear
 from ridgeline._sparse.ops import EIGHT_BIT, FLOATS, check_weight_dtype
 from ridgeline._sparse.plain import quantize_rows
-from ridgeline._sparse.product import layer_linear
 from ridgeline._sparse.weight import SparseWeight, cast, compress, from_bitmask, to_bitmask
 
 

@@ -13,7 +13,8 @@ from ridgeline._sparse.calibration import Replay, Stage, as_batches
 from ridgeline._sparse.layer import SparseLinear, dense_matrix, pack
 from ridgeline._sparse.ops import EIGHT_BIT, FLOATS, check_weight_dtype
 from ridgeline._sparse.pruning import METHODS
-from ridgeline._torch import Model, check_model, excluded_modules
+from ridgeline._torch import internals
+from ridgeline._torch.models import Model, check_model, excluded_modules
 
 
 def sparsify(
@@ -94,7 +95,7 @@ def _cast(model: nn.Module, dtype: torch.dtype) -> None:
     ]
     model.to(dtype)
     for module, name, buffer in tables:
-        module._buffers[name] = buffer
+        internals.buffers(module)[name] = buffer
 
 
 def _quantize_earlier_layers(

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ridgeline._torch import call_clearly, check_not_partly_meta, library, ops
+from ridgeline._torch import library, ops
+from ridgeline._torch.errors import call_clearly, check_not_partly_meta
 
 # The numbers are those of the C++ enum.
 DTYPES = {

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from ridgeline._sparse.layer import SparseLinear, dense_matrix, dense_types
 from ridgeline._sparse.ops import FLOATS
+from ridgeline._torch import internals
+from ridgeline._torch.models import is_replaced
 
 _HEAD_NAMES = {"classifier", "fc", "head", "heads", "lm_head", "qa_outputs", "score"}
 
@@ -16,7 +18,7 @@ def why_irreplaceable(layer: nn.Module) -> str | None:
     if type(layer) not in dense_types():
         return f"a {type(layer).__name__}, not a plain Linear or Conv1D"
     hooks = (value for key, value in vars(layer).items() if key.endswith("_hooks"))
-    if any(hooks) or "forward" in vars(layer):
+    if any(hooks) or is_replaced(layer):
         return "has hooks"
     weight: Any = layer.weight
     if type(weight) is not nn.Parameter:
@@ -70,13 +72,13 @@ class Swapper:
         """The new layer, once a model that is a single layer has been swapped."""
         self._places: dict[object, list[tuple[nn.Module, str]]] = collections.defaultdict(list)
         for parent in model.modules():
-            for name, child in parent._modules.items():
+            for name, child in internals.children(parent).items():
                 self._places[child].append((parent, name))
 
     def swap(self, old: nn.Module, new: nn.Module) -> None:
         """Under every name that `old` has. It is then forgotten, so its weight can be freed."""
         new.training = old.training
         for parent, name in self._places.pop(old, []):
-            parent._modules[name] = new
+            internals.children(parent)[name] = new
         if self.model is old:
             self.model = new

@@ -6,8 +6,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ridgeline._sparse.operands import layer_linear
 from ridgeline._sparse.ops import DTYPES, Form, check_weight_dtype, form_of
-from ridgeline._torch import call_clearly, ops
+from ridgeline._torch import ops
+from ridgeline._torch.errors import call_clearly
 
 _ADVICE = "Use its to_dense(), or name its layer in sparsify's exclude"
 
@@ -78,8 +80,6 @@ class SparseWeight:
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Tensor:
         """Some models pass a layer's weight to `F.linear` themselves."""
-        from ridgeline._sparse.product import layer_linear
-
         if function is not torch.nn.functional.linear:
             name = getattr(function, "__name__", function)
             raise TypeError(f"{name} does not take a SparseWeight. {_ADVICE}")

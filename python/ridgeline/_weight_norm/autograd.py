@@ -7,13 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ridgeline._torch import (
-    check_not_partly_meta,
-    library,
-    needs_plain_backward,
-    ops,
-    raise_clearly,
-)
+from ridgeline._torch import internals, library, ops
+from ridgeline._torch.errors import check_not_partly_meta, raise_clearly
+from ridgeline._torch.modes import needs_plain_backward
 from ridgeline._weight_norm import plain
 
 weight_norm_eager = ops.weight_norm_eager.default
@@ -74,7 +70,7 @@ class _WeightNorm(torch.autograd.Function):
         else:
             # Autograd would free saved tensors in the first backward through any one output.
             ctx.kept = (*inputs, norms)
-            ctx.versions = [tensor._version for tensor in inputs]
+            ctx.versions = [internals.version(tensor) for tensor in inputs]
         return tuple(weights)
 
     @staticmethod
@@ -82,7 +78,7 @@ class _WeightNorm(torch.autograd.Function):
         count = len(grads)
         saved = ctx.saved_tensors if count == 1 else ctx.kept
         for i, version in enumerate(getattr(ctx, "versions", ())):
-            if saved[i]._version != version and grads[i % count] is not None:
+            if internals.version(saved[i]) != version and grads[i % count] is not None:
                 raise RuntimeError(
                     f"weight_norm: {'vg'[i // count]} of weight {i % count}, needed for gradient"
                     " computation, has been modified by an inplace operation"
@@ -90,8 +86,7 @@ class _WeightNorm(torch.autograd.Function):
         return None, None, None, *_backward(ctx, grads, saved, ctx.needs_input_grad[3:])
 
 
-# Function.apply spends microseconds in Python on torch.func, which has its own route here.
-eager_weights = super(torch.autograd.Function, _WeightNorm).apply
+eager_weights = internals.bare_apply(_WeightNorm)
 
 for _name in ("eager", "grad", "out", "grad_out"):
     library.impl(f"weight_norm_{_name}", torch.library.fallthrough_kernel, "Autograd")

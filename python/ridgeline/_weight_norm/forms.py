@@ -4,31 +4,50 @@ Both keep their parameters and the objects that PyTorch's removal functions look
 a subclass in which the weight is a property, so it is never stale.
 """
 
-import copy
-import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
-from torch.nn.utils.parametrizations import _WeightNorm as TorchParametrization
 from torch.nn.utils.weight_norm import WeightNorm as TorchHook
 
-from ridgeline._weight_norm.batching import HOLDING, Source, batched_weight
+from ridgeline._torch import internals
+from ridgeline._torch.internals import WeightNormParametrization as TorchParametrization
+from ridgeline._torch.models import is_pytorchs, is_replaced
+from ridgeline._weight_norm.batching import Source, batched_weight
 from ridgeline._weight_norm.route import weights
 
 SOURCES = "_ridgeline_sources"
-_PROPERTIES = "_ridgeline_properties"
+HOLDING = "_ridgeline_held_weights"
+"""A layer with this attribute has one forward hook that is Ridgeline's own."""
+
+_FORMULAS = [
+    (kind, name, is_pytorchs(getattr(kind, name), name) and getattr(kind, name).__code__)
+    for kind, name in ((TorchHook, "compute_weight"), (TorchParametrization, "forward"))
+]
+
+
+def is_patched() -> bool:
+    """Whether PyTorch's own forms may compute something else now."""
+    return any(getattr(getattr(k, name), "__code__", None) is not c for k, name, c in _FORMULAS)
 
 
 class Parametrization(TorchParametrization):
     def forward(self, weight_g: Tensor, weight_v: Tensor) -> Tensor:
+        if is_patched():
+            return super().forward(weight_g, weight_v)
         return weights([weight_v], [weight_g], [self.dim], 0.0)[0]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return TorchParametrization, (self.dim,), self.__getstate__()
 
 
 class Hook(TorchHook):
     def compute_weight(self, module: nn.Module) -> Tensor:
+        if is_patched():
+            return super().compute_weight(module)
         v, g = getattr(module, self.name + "_v"), getattr(module, self.name + "_g")
         return weights([v], [g], [self.dim], 0.0)[0]
 
@@ -48,7 +67,9 @@ class Hook(TorchHook):
 def _start_holding(module: nn.Module) -> None:
     if HOLDING not in module.__dict__:
         module.__dict__[HOLDING] = {}
-        module.register_forward_hook(_release, always_call=True)
+        # A handle's number could be that of another hook in a layer that was just unpickled.
+        module.__dict__[internals.FORWARD_HOOKS][HOLDING] = _release
+        module.__dict__[internals.ALWAYS_CALLED_HOOKS][HOLDING] = True
 
 
 def _register_forward_pre_hook(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -65,8 +86,9 @@ def _hooked_property(name: str) -> property:
         own = module.__dict__
         if HOLDING in own and name in own[HOLDING]:
             return own[HOLDING][name]
-        source = own[SOURCES][name]
-        weight = batched_weight(source) if source.parameters is own["_parameters"] else None
+        source = own[SOURCES].get(name) if SOURCES in own else None
+        in_replica = source is None or source.parameters is not own[internals.PARAMETERS]
+        weight = None if in_replica else batched_weight(source)
         return hooks(module)[name].compute_weight(module) if weight is None else weight
 
     def assign(module: nn.Module, value: Tensor) -> None:
@@ -80,40 +102,40 @@ def _hooked_property(name: str) -> property:
 class _ChainSource(Source):
     """With direct references to all that its property checks, which saves a dozen look-ups."""
 
-    __slots__ = ("chain", "chains", "children", "hooks", "steps")
-
     def __init__(self, module: Any, name: str) -> None:
-        self.children = module._modules
-        self.chains = module.parametrizations._modules
+        self.children = internals.children(module)
+        self.chains = internals.children(module.parametrizations)
         self.chain = self.chains[name]
-        self.steps = self.chain._modules
+        self.steps = internals.children(self.chain)
         watched = (self.chain, self.chain[0])
-        self.hooks = [hooks for m in watched for hooks in (m._forward_pre_hooks, m._forward_hooks)]
-        super().__init__(self.chain._parameters, "original1", "original0", self.chain[0].dim)
+        self.hooks = [hooks for m in watched for hooks in internals.forward_hooks(m)]
+        parameters = internals.parameters(self.chain)
+        super().__init__(parameters, "original1", "original0", self.chain[0].dim)
 
 
 def _parametrized_property(name: str) -> property:
     def get(module: Any) -> Any:
         own = module.__dict__
-        source = own[SOURCES].get(name)
+        source = own[SOURCES].get(name) if SOURCES in own else None
+        cache = internals.parametrization_cache()
         if (
             source is not None
-            and source.children is own["_modules"]  # not in a replica
+            and source.children is own[internals.CHILDREN]  # not in a replica
             and source.chains.get(name) is source.chain
             and len(source.steps) == 1
             and not any(source.hooks)
-            and not parametrize._cache_enabled
+            and cache is None
             and (weight := batched_weight(source)) is not None
         ):
             return weight
         if name not in module.parametrizations:  # the property is there for another layer
             return own[name] if name in own else nn.Module.__getattr__(module, name)
-        if not parametrize._cache_enabled:
+        if cache is None:
             return module.parametrizations[name]()
         key = (id(module), name)
-        if parametrize._cache.get(key) is None:
-            parametrize._cache[key] = module.parametrizations[name]()
-        return parametrize._cache[key]
+        if cache.get(key) is None:
+            cache[key] = module.parametrizations[name]()
+        return cache[key]
 
     def assign(module: Any, value: Tensor) -> None:
         if name in module.parametrizations:
@@ -127,7 +149,13 @@ def _parametrized_property(name: str) -> property:
     return property(get, assign, delete)
 
 
-class _SharedByLayers(type):
+class _Generated(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        """PEFT builds its adapters from `type(layer)`, and they have no weight norm."""
+        return cls.__bases__[0](*args, **kwargs)
+
+
+class _SharedByLayers(_Generated):
     """PyTorch gives each parametrized layer a class, and edits it as parametrizations come and go.
 
     That defeats the interpreter's caches, and a removal breaks the layer's copies. Ours is shared,
@@ -145,7 +173,7 @@ class _SharedByLayers(type):
 
 
 def hooks(module: nn.Module) -> dict[str, TorchHook]:
-    found = module._forward_pre_hooks.values()
+    found = internals.forward_hooks(module)[0].values()
     return {hook.name: hook for hook in found if isinstance(hook, TorchHook)}
 
 
@@ -190,39 +218,74 @@ def _new(base: type, hooked: tuple[str, ...], parametrized: tuple[str, ...]) -> 
     return object.__new__(_class_for(base, hooked, parametrized))
 
 
-def _torch_loaders(loaders: dict[int, Any]) -> list[int]:
-    names = {key: getattr(loader, "__name__", "") for key, loader in loaders.items()}
-    return [key for key, name in names.items() if name == "_weight_norm_compat_hook"]
+def _keys_of(hooks: dict[Any, Any], name: str) -> list[Any]:
+    functions = {key: getattr(hook, "hook", hook) for key, hook in hooks.items()}
+    return [key for key, hook in functions.items() if getattr(hook, "__name__", "") == name]
 
 
-def drop_torch_loaders(loaders: dict[int, Any]) -> None:
+def _drop(state: dict[str, Any], tables: tuple[str, ...], name: str) -> None:
+    for key in _keys_of(state[tables[0]], name):
+        for table in tables:
+            del state[table][key]
+
+
+def drop_loaders(state: dict[str, Any]) -> None:
     """PyTorch's hooks for old checkpoints cannot be pickled, and outlive their weight norm."""
-    for key in _torch_loaders(loaders):
-        del loaders[key]
+    for name in (internals.WEIGHT_NORM_LOAD_HOOK, _accept_other_keys.__name__):
+        _drop(state, (internals.LOAD_HOOKS,), name)
+
+
+def _drop_ours(state: dict[str, Any]) -> None:
+    state.pop(SOURCES, None)
+    if state.pop(HOLDING, None) is not None:
+        _drop(state, (internals.FORWARD_HOOKS, internals.ALWAYS_CALLED_HOOKS), _release.__name__)
 
 
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    base = type(module).__bases__[0]
-    state = base.__getstate__(module)  # type: ignore[call-arg]
+    """The state is that of PyTorch's form, which `_set_state` takes over again."""
+    base: Any = type(module).__bases__[0]
+    with torch.no_grad():  # a recurrent layer puts its weights in its state
+        state = base.__getstate__(module)
     if isinstance(state, dict):
-        loaders = copy.copy(state["_load_state_dict_pre_hooks"])
-        drop_torch_loaders(loaders)  # `_accept_other_keys` does their job
-        state = state | {"_load_state_dict_pre_hooks": loaders}
+        tables = (internals.FORWARD_HOOKS, internals.ALWAYS_CALLED_HOOKS, internals.LOAD_HOOKS)
+        state = state | {t: state[t].copy() for t in (*tables, internals.FORWARD_PRE_HOOKS)}
+        drop_loaders(state)
+        _drop_ours(state)
+        for key, hook in state[internals.FORWARD_PRE_HOOKS].items():
+            if type(hook) is Hook:
+                state[internals.FORWARD_PRE_HOOKS][key] = TorchHook(hook.name, hook.dim)
     hooked = () if parametrize.is_parametrized(module) else tuple(sources(module))
-    parametrized: Any = module._modules.get("parametrizations") or ()
-    return _new, (base, hooked, tuple(parametrized)), state
+    parametrized = tuple(internals.children(module).get("parametrizations") or ())
+    return _new, (base, hooked, parametrized), state
 
 
-@functools.cache
-def _class_for(base: type, hooked: tuple[str, ...], parametrized: tuple[str, ...]) -> type:
+# By the `id` of the base, so that a class which the user drops is not kept alive.
+_classes: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
+
+
+def _class_for(base: Any, hooked: tuple[str, ...], parametrized: tuple[str, ...]) -> type:
+    if (found := _classes.get((id(base), hooked, parametrized))) is not None:
+        return found
+
+    def set_state(module: nn.Module, state: Any) -> None:
+        base.__setstate__(module, state)
+        take_over(module)
+
+    def load(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        _accept_other_keys(module, *args)
+        getattr(base, internals.LOAD)(module, *args, **kwargs)
+
     members: dict[str, Any] = {name: _hooked_property(name) for name in hooked}
     members |= {name: _parametrized_property(name) for name in parametrized}
-    members |= {"__reduce_ex__": _reduce, "__module__": __name__, _PROPERTIES: True}
+    members |= {"__reduce_ex__": _reduce, "__setstate__": set_state, internals.LOAD: load}
     if not parametrized:
         members["register_forward_pre_hook"] = _register_forward_pre_hook
-        return type(base)(base.__name__, (base,), members)
-    metaclass = type("SharedByLayers", (_SharedByLayers, type(base)), {})
-    return metaclass(f"Parametrized{base.__name__}", (base,), members)
+    ours = _SharedByLayers if parametrized else _Generated
+    metaclass = type(base) if issubclass(type(base), ours) else type("Meta", (ours, type(base)), {})
+    name = "Parametrized" * bool(parametrized) + base.__name__
+    made = metaclass(name, (base,), members | {"__module__": __name__})
+    _classes[id(base), hooked, parametrized] = made
+    return made
 
 
 def _accept_other_keys(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -235,8 +298,12 @@ def _accept_other_keys(module: nn.Module, state: dict[str, Any], prefix: str, *_
                 state[ours] = state.pop(theirs)
 
 
+def _has_our_class(module: nn.Module) -> bool:
+    return vars(type(module)).get("__reduce_ex__") is _reduce
+
+
 def _base_of(module: nn.Module) -> type:
-    generated = _PROPERTIES in vars(type(module)) or parametrize.is_parametrized(module)
+    generated = _has_our_class(module) or parametrize.is_parametrized(module)
     return type(module).__bases__[0] if generated else type(module)
 
 
@@ -245,14 +312,14 @@ def take_over(module: nn.Module) -> None:
     if not new:
         return
     own = vars(module)
-    if not _hook_keys(module._load_state_dict_pre_hooks, _accept_other_keys):
-        module.register_load_state_dict_pre_hook(_accept_other_keys)
     own[SOURCES] = sources(module)
     for name in new:
         if hook := hooks(module).get(name):
             hook.__class__ = Hook
             own.pop(name, None)
-            own[SOURCES][name] = Source(module._parameters, f"{name}_v", f"{name}_g", hook.dim)
+            own[SOURCES][name] = Source(
+                internals.parameters(module), f"{name}_v", f"{name}_g", hook.dim
+            )
         else:
             chains(module)[name][0].__class__ = Parametrization
             own[SOURCES][name] = _ChainSource(module, name)
@@ -261,13 +328,9 @@ def take_over(module: nn.Module) -> None:
         module.__class__ = _class_for(_base_of(module), (), tuple(module.parametrizations))  # type: ignore[arg-type]
         return
     module.__class__ = _class_for(_base_of(module), tuple(own[SOURCES]), ())
-    stock = type(module).forward.__module__.startswith("torch.nn.") and "forward" not in own
-    if len(module._forward_pre_hooks) > 1 or not stock:
+    stock = is_pytorchs(type(module).forward, "forward") and not is_replaced(module)
+    if len(internals.forward_hooks(module)[0]) > 1 or not stock:
         _start_holding(module)
-
-
-def _hook_keys(registered: dict[int, Any], function: Any) -> list[int]:
-    return [key for key, hook in registered.items() if getattr(hook, "hook", hook) is function]
 
 
 def _give_back(module: nn.Module, name: str) -> None:
@@ -288,19 +351,16 @@ def _give_back(module: nn.Module, name: str) -> None:
 
 
 def _forget(module: nn.Module) -> None:
-    vars(module).pop(SOURCES, None)
-    vars(module).pop(HOLDING, None)
-    loaders = module._load_state_dict_pre_hooks
-    if _torch_loaders(loaders) or not chains(module):  # a copy has only ours, and keeps it
-        for key in _hook_keys(loaders, _accept_other_keys):
-            del loaders[key]
-    for key in _hook_keys(module._forward_hooks, _release):
-        del module._forward_hooks[key], module._forward_hooks_always_called[key]
-    if _PROPERTIES in vars(type(module)) and parametrize.is_parametrized(module):
-        module.__class__ = _base_of(module)
-        parametrize._inject_new_class(module)
-        for name in module.parametrizations:  # type: ignore[union-attr]
-            parametrize._inject_property(module, name)
+    _drop_ours(vars(module))
+    if not (_has_our_class(module) and parametrize.is_parametrized(module)):
+        return
+    module.__class__ = _base_of(module)
+    internals.give_parametrized_class(module)
+    loaders = vars(module)[internals.LOAD_HOOKS]
+    # A copy has lost PyTorch's hook for old checkpoints.
+    if chains(module) and not _keys_of(loaders, internals.WEIGHT_NORM_LOAD_HOOK):
+        _drop(vars(module), (internals.LOAD_HOOKS,), _accept_other_keys.__name__)
+        module.register_load_state_dict_pre_hook(_accept_other_keys)
 
 
 def give_back(module: nn.Module) -> None:

@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm as TorchHook
 
-from ridgeline._torch import check_model
+from ridgeline._torch import internals
+from ridgeline._torch.models import check_model
 from ridgeline._weight_norm import forms, plain
 from ridgeline._weight_norm.route import dim_code
 
@@ -23,7 +24,7 @@ def weight_norm(module: Layer, name: str = "weight", dim: int | None = 0) -> Lay
     forms load.
     """
     check_model("weight_norm", module, "module")
-    weight = module._parameters.get(name)
+    weight = internals.parameters(module).get(name)
     if name in forms.names(module):
         raise ValueError(f"weight_norm: {name!r} already has weight norm")
     if weight is None or nn.parameter.is_lazy(weight):
@@ -36,7 +37,7 @@ def weight_norm(module: Layer, name: str = "weight", dim: int | None = 0) -> Lay
         raise ValueError(f"weight_norm: dim must be an axis of {name}, {shape}, got {dim}")
 
     norms = plain.Slices(weight.detach(), dim).norm.to(weight.dtype)
-    del module._parameters[name]
+    del internals.parameters(module)[name]
     for suffix, value in (("_g", norms.reshape(()) if dim == -1 else norms), ("_v", weight.data)):
         module.register_parameter(name + suffix, nn.Parameter(value, weight.requires_grad))
     module.register_forward_pre_hook(TorchHook(name, dim))
@@ -63,29 +64,22 @@ def remove_weight_norm(module: Layer, name: str = "weight") -> Layer:
         module.register_parameter(name, nn.Parameter(value.clone(), trainable))
     if not forms.names(module):
         forms.give_back(module)
-        forms.drop_torch_loaders(module._load_state_dict_pre_hooks)
+        forms.drop_loaders(vars(module))
         vars(module).pop(BUILT, None)
     return module
 
 
-def fold_weight_norms(model: Layer) -> Layer:
-    """Makes every normalised weight a plain parameter, in place, for inference."""
-    check_model("fold_weight_norms", model)
+def remove_all(model: nn.Module) -> None:
     weights = [(module, name) for _, module, name in forms.each_weight(model)]
     for module, name in weights:
         _check_removable("fold_weight_norms", module, name)
     for module, name in weights:
         remove_weight_norm(module, name)
-    from ridgeline._accelerate.weights import dismiss  # here, since it builds on this package
-
-    for module in model.modules():
-        dismiss(module)
-    return model
 
 
 def _check_removable(function: str, module: nn.Module, name: str) -> None:
     if name not in forms.names(module):
         raise ValueError(f"{function}: name must have weight norm, got {name!r}")
     for part in (f"{name}_g", f"{name}_v") if name in forms.hooks(module) else ():
-        if part not in module._parameters:
+        if part not in internals.parameters(module):
             raise ValueError(f"{function}: {part} must be a plain parameter; is it pruned?")

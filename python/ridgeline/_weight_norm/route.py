@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from ridgeline._torch import check_stand_ins, needs_grad, needs_plain_ops, ops, raise_clearly
+from ridgeline._torch import internals, ops
+from ridgeline._torch.errors import check_stand_ins, raise_clearly
+from ridgeline._torch.modes import expects_pytorch_functions, needs_grad, needs_plain_ops
 from ridgeline._weight_norm import plain
 from ridgeline._weight_norm.autograd import eager_weights, weight_norm_eager
 
@@ -23,6 +25,8 @@ def weights(
     """With `pooled` the results may share one allocation. A dim of -1 is the whole tensor."""
     inputs = (*vs, *gs)
     if has_torch_function(inputs):
+        if eps == 0 and expects_pytorch_functions(*inputs):
+            return [internals.pytorch_weight_norm(*each) for each in zip(vs, gs, dims, strict=True)]
         return handle_torch_function(weights, inputs, vs, gs, dims, eps)
     # A sharded weight (DTensor) knows how to run plain ops, but not ours.
     if needs_plain_ops() or hasattr(vs[0], "device_mesh"):

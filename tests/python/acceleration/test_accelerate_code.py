@@ -262,7 +262,7 @@ def branch_on_mode(self, x):
     return y
 
 
-@case(None)
+@case("silu")
 def assigned_on_one_path(self, x):
     if self.training:
         y = self.norm(x)

@@ -29,7 +29,8 @@ def test_model_keeps_its_identity():
     signature = inspect.signature(model[3].forward)
     assert ridgeline.accelerate(model) is model
     assert (type(model), type(model[3])) == (nn.Sequential, BasicBlock)
-    assert type(model[1]) is ridgeline.nn.InstanceNorm2d
+    assert type(model[1]) is nn.InstanceNorm2d
+    assert isinstance(model[1], ridgeline.nn.InstanceNorm2d)
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert list(model.state_dict()) == keys
     assert inspect.signature(model[3].forward) == signature
@@ -282,7 +283,8 @@ def test_exclude():
     plain, fast = twins(network(), exclude=["2", "3"])
     assert_same_results(plain, fast, X)
     assert count_fused(fast) == (0, 3)
-    assert (type(fast[1]), type(fast[3].bn1)) == (ridgeline.nn.InstanceNorm2d, nn.BatchNorm2d)
+    assert isinstance(fast[1], ridgeline.nn.InstanceNorm2d)
+    assert not isinstance(fast[3].bn1, ridgeline.nn.BatchNorm2d)
     assert ridgeline.explain(fast).count("left alone: it is excluded") == 2
 
 
@@ -301,7 +303,6 @@ def test_lone_and_lazy_norms():
         ({"exclude": ["missing"]}, ValueError, "exclude must name modules"),
         ({"exclude": [nn.ReLU]}, TypeError, "exclude must hold names"),
         ({"memory_format": "nhwc"}, TypeError, "memory_format must be"),
-        ({"memory_format": torch.channels_last_3d}, ValueError, "does not fit 0.weight"),
     ],
 )
 def test_bad_arguments_change_nothing(options, error, message):

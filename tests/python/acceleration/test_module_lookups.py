@@ -5,13 +5,13 @@ import sys
 
 import pytest
 import torch
+from ridgeline._modules import attributes, is_bare
 from torch import nn
 from torch.nn.modules import module as every_module
 from torch.nn.utils import parametrize, prune
 
 import ridgeline
 from ridgeline._accelerate import known
-from ridgeline._modules import attributes, is_bare
 
 NAMES = ("weight", "bias", "running_mean", "num_batches_tracked", "eps")
 OTHER = torch.full((4,), 2.0)

@@ -14,6 +14,7 @@ import ridgeline
 from model_checks import assert_same_results, count_fused, twins
 from norm_oracle import ACTIVATIONS, DTYPES, SLOPE, assert_matches, by_channel, formula, laid_out
 from ranks import run_on_ranks
+from ridgeline._norm import sync
 from ridgeline.nn import SyncBatchNorm
 
 CHANNELS = 12
@@ -232,7 +233,9 @@ def never_waits_for_the_gpu(device):
 
 def as_if_in_company(device):
     """One rank would skip the collectives, and NCCL allows no more on one card."""
-    with mock.patch.object(SyncBatchNorm, "_has_company", lambda self: self.training):
+    with mock.patch.object(
+        sync, "synchronises", lambda m: isinstance(m, nn.SyncBatchNorm) and m.training
+    ):
         for case in (*CASES, never_waits_for_the_gpu):
             case(device)
 

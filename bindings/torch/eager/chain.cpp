@@ -1,0 +1,308 @@
+#include "chain.h"
+
+#include "layer.h"
+#include "pending.h"
+
+namespace ridgeline::pytorch::chain {
+namespace {
+
+using python::call_method;
+using python::get;
+using python::is_true;
+using python::item;
+
+// Lets the function of the same name in chain.py take the call.
+Ref in_python(PyObject* name, Arguments arguments) {
+  const Ref all = python::make_tuple(arguments, Ref::to);
+  return Ref(PyObject_CallObject(get(python_side().chain, name).get(), all.get()));
+}
+
+// What a stock container yields, without the frame of its `__iter__`.
+Ref items_of(PyObject* container) {
+  if (!is_module(container)) return Ref::to(container);
+  return call_method(get(container, names().children), "values"_name);
+}
+
+// The layers that a result is likely to pass next: the rest of a container, then what follows that.
+struct Ahead {
+  PyObject* layers = nullptr;
+  Py_ssize_t first = 0;
+  const Ahead* outer = nullptr;
+  PyObject *owner = nullptr, *names_of_children = nullptr;
+};
+
+// Empty if the layers do nothing.
+std::optional<bool> leads_to_norm(const Ahead& ahead);
+
+std::optional<bool> starts_with_norm(PyObject* layer) {
+  if (layer == nullptr || layer == Py_None) return {};
+  const Rule rule = rule_of(layer);
+  if (rule.role == Role::sequence) return leads_to_norm({.layers = layer});
+  if (is_transparent(layer, rule)) return {};
+  return rule.role == Role::norm;
+}
+
+std::optional<bool> leads_to_norm(const Ahead& ahead) {
+  std::optional<bool> found;
+  if (ahead.layers != nullptr) {
+    Py_ssize_t index = 0;
+    python::for_each(items_of(ahead.layers), [&](PyObject* layer) {
+      if (index++ >= ahead.first) found = starts_with_norm(layer);
+      return !found;
+    });
+  } else if (ahead.owner != nullptr && ahead.owner != Py_None) {
+    const Ref children = get(ahead.owner, names().children);
+    python::for_each(ahead.names_of_children, [&](PyObject* name) {
+      found =
+          name == Py_None ? true : starts_with_norm(call_method(children, "get"_name, name).get());
+      return !found;
+    });
+  }
+  return found || ahead.outer == nullptr ? found : leads_to_norm(*ahead.outer);
+}
+
+Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead);
+
+Ref through(const Waiting& waiting, PyObject* layers, Ref value, const Ahead& outer) {
+  Ahead ahead{.layers = layers, .outer = &outer};
+  python::for_each(items_of(layers), [&](PyObject* layer) {
+    ++ahead.first;
+    value = step(waiting, layer, std::move(value), ahead);
+    return true;
+  });
+  return value;
+}
+
+Ref step_in_python(const Waiting& waiting, PyObject* callee, const Ref& value, bool to_norm) {
+  const Ref ahead(
+      PySequence_List((to_norm ? python::pack(Py_Ellipsis) : Ref(PyTuple_New(0))).get()));
+  return call_method(python_side().chain, "step"_name, waiting.list(), waiting.place(), callee,
+                     value, ahead);
+}
+
+Ref defer(const Waiting& waiting, const Module& norm, const Rule& rule, Ref value) {
+  if (!is_pending(value)) value = waiting.add(value, Py_None);
+  python::set(value, "layer"_name, norm.object());
+  python::set(value, "rule"_name, rule.object);
+  python::for_each(rule["tail"_name], [&](PyObject* name) {
+    value = step(waiting, norm.get(name).get(), std::move(value), {});
+    return true;
+  });
+  return value;
+}
+
+bool may_withhold_bias(const Module& layer, const Ref& input) {
+  PyObject* bias = layer.stored("bias"_name);
+  if (bias == nullptr || !is_plain_tensor(bias)) return false;
+  PyObject* weight = layer.stored("weight"_name);
+  return weight != nullptr && is_plain_tensor(weight) &&
+         get(bias, "dtype"_name).get() == get(weight, "dtype"_name).get() &&
+         python::to_integer(get(input, "ndim"_name).get()) ==
+             python::length(layer.get("kernel_size"_name)) + 2;
+}
+
+Ref convolve(const Waiting& waiting, PyObject* callee, const Ref& input, const Ahead& ahead) {
+  const auto to_norm = [&] { return leads_to_norm(ahead).value_or(false); };
+  if (!is_plain_tensor(input.get())) return step_in_python(waiting, callee, input, to_norm());
+  const Module layer(callee);
+  const bool withholds = may_withhold_bias(layer, input) && to_norm();
+  Ref output;
+  if (!layer.is_set("transposed"_name)) {
+    const Ref weight = layer.get("weight"_name);
+    const Ref bias = withholds ? python::none() : layer.get("bias"_name);
+    output = call_method(callee, names().convolve, input, weight, bias);
+  } else if (withholds) {
+    output = call_method(python_side().pending, "convolve_without_bias"_name, callee, input);
+  } else {
+    output = call_method(callee, "forward"_name, input);
+  }
+  return withholds ? waiting.add(output, layer.get("bias"_name).get()) : output;
+}
+
+Ref why_not_fused(const Waiting& waiting, PyObject* callee) {
+  if (!is_module(callee)) return waiting.reason("NEXT"_name, "function"_name);
+  return waiting.reason(Module(callee).is_hooked() ? "NEXT_HAS_HOOKS"_name : "NEXT"_name,
+                        get(python::type_of(callee), "__name__"_name).get());
+}
+
+// For a pending norm. Null if `callee` is no activation that it can take in: it has then run alone.
+Ref fuse(const Waiting& waiting, const Ref& work, PyObject* callee,
+         const std::optional<Fusion>& fusion) {
+  if (!fusion) waiting.result_of(work, why_not_fused(waiting, callee));
+  Ref output = fusion ? waiting.activate(work, *fusion) : work;
+  return output.get() == work.get() ? Ref() : output;
+}
+
+Ref call_rewritten(const Ref& method, PyObject* args, PyObject* kwargs, PyObject* waiting) {
+  const Ref keywords(kwargs != nullptr ? PyDict_Copy(kwargs) : PyDict_New());
+  python::checked(PyDict_SetItem(keywords.get(), "_ridgeline_waiting"_name, waiting));
+  return Ref(PyObject_Call(method.get(), args, keywords.get()));
+}
+
+Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead) {
+  value = current(std::move(value));
+  const Rule rule = rule_of(callee);
+  if (rule.role == Role::sequence) return through(waiting, callee, std::move(value), ahead);
+  if (is_transparent(callee, rule) &&
+      (is_pending(value) || python::is_instance(value.get(), names().tensor.get()))) {
+    return value;
+  }
+  if (is_pending_norm(value)) {
+    const auto fusion = activation_of(callee, rule, nullptr, nullptr);
+    if (Ref output = fuse(waiting, value, callee, fusion)) return output;
+    value = current(std::move(value));
+  }
+
+  if (rule.role == Role::parent) {
+    const Ref args = python::pack(callee, waiting.settle(value));
+    return call_rewritten(rule["eager"_name], args.get(), nullptr, waiting.list());
+  }
+  if (waiting.size() > (is_pending(value) ? 1 : 0)) {
+    if (rule.role == Role::unknown || rule.weight_normed) {
+      value = waiting.settle(value);
+      waiting.flush();
+    } else {
+      call_method(python_side().pending, "make_way"_name, waiting.list(), waiting.place(), callee,
+                  rule.object, value);
+    }
+  }
+  if (rule.role == Role::norm) {
+    const Module norm(callee);
+    const bool biased = is_pending(value);
+    const bool usual = surely_fits(norm, rule, (biased ? get(value, "input"_name) : value).get()) &&
+                       !(biased && is_true(rule["may_synchronise"_name].get()));
+    return usual ? defer(waiting, norm, rule, value)
+                 : step_in_python(waiting, callee, value, false);
+  }
+  value = waiting.settle(value);
+  if (rule.role == Role::convolution) return convolve(waiting, callee, value, ahead);
+  return rule.role == Role::unknown ? python::call(callee, value)
+                                    : call_method(callee, "forward"_name, value);
+}
+
+Ref run_method(const Ref& method, PyObject* args, PyObject* kwargs) {
+  const Ref list(PyList_New(0)), place = get(method, "ridgeline_place"_name);
+  const Waiting waiting(list.get(), place.get());
+  Ref result;
+  try {
+    result = call_rewritten(method, args, kwargs, list.get());
+    if (is_pending(result)) result = waiting.result_of(result, waiting.reason("LEAVES"_name));
+  } catch (const python::Raised&) {
+    // The plain model had run these layers before it raised.
+    const python::HeldError error;
+    waiting.finish_all("LEAVES"_name);
+    throw;
+  }
+  waiting.finish_all("LEAVES"_name);
+  return result;
+}
+
+}  // namespace
+
+Ref enter(PyObject* /*self*/, Arguments arguments) {
+  const Rule rule = with_role(Ref::to(arguments[0]));
+  const Module module(arguments[1]);
+  PyObject *args = arguments[2], *kwargs = arguments[3];
+  if (in_compiled_code() || is_jit_tracing() || has_function_mode() ||
+      !guards_hold(rule["guards"_name], module, rule["name"_name].get())) {
+    return in_python("enter"_name, arguments);
+  }
+  if (rule.role != Role::norm) {
+    const Ref method = rule["eager"_name];
+    const Ref all(PySequence_Concat(python::pack(module.object()).get(), args));
+    if (rule.role == Role::unknown) return Ref(PyObject_Call(method.get(), all.get(), kwargs));
+    return run_method(method, all.get(), kwargs);
+  }
+  if (python::length(args) != 1 || is_true(kwargs) || !surely_fits(module, rule, item(args, 0))) {
+    return in_python("enter"_name, arguments);
+  }
+  const Ref list(PyList_New(0));
+  const Waiting waiting(list.get(), ""_name);
+  const Ref reason = module.is_hooked() ? get(python_side().norms, "HOOKED"_name) : python::none();
+  return waiting.result_of(defer(waiting, module, rule, Ref::to(item(args, 0))), reason);
+}
+
+Ref run(PyObject* /*self*/, Arguments arguments) {
+  return run_method(Ref::to(arguments[0]), arguments[1], arguments[2]);
+}
+
+Ref call(PyObject* /*self*/, Arguments arguments) {
+  if (has_function_mode()) return in_python("call"_name, arguments);
+  const Ref layers(PySequence_List(arguments[2]));
+  python::checked(PyList_Reverse(layers.get()));
+  return through(Waiting(arguments), layers.get(), Ref::to(arguments[3]),
+                 {.owner = arguments[4], .names_of_children = arguments[5]});
+}
+
+Ref call_each(PyObject* /*self*/, Arguments arguments) {
+  if (has_function_mode() || !is_stock_container(arguments[2])) {
+    return in_python("call_each"_name, arguments);
+  }
+  return through(Waiting(arguments), arguments[2], Ref::to(arguments[3]),
+                 {.owner = arguments[4], .names_of_children = arguments[5]});
+}
+
+Ref call_with(PyObject* /*self*/, Arguments arguments) {
+  const Waiting waiting(arguments);
+  PyObject *callee = arguments[2], *args = arguments[4], *kwargs = arguments[5];
+  const Ref value = current(Ref::to(arguments[3]));
+  if (is_pending_norm(value)) {
+    const auto fusion = activation_of(callee, {}, args, kwargs);
+    if (Ref output = fuse(waiting, value, callee, fusion)) return output;
+  }
+  const Ref all(PySequence_Concat(python::pack(waiting.settle(value)).get(), args));
+  waiting.flush();
+  return Ref(PyObject_Call(callee, all.get(), kwargs));
+}
+
+Ref add(PyObject* /*self*/, Arguments arguments) {
+  const Waiting waiting(arguments);
+  const Ref left = current(Ref::to(arguments[2])), right = current(Ref::to(arguments[3]));
+  const bool in_place = arguments[4] == Py_True;
+  if (is_pending_norm(left)) {
+    const Ref term = waiting.result_of(right, waiting.reason("SECOND_TERM"_name));
+    if (waiting.absorb(left, term)) return left;
+  } else if (!is_pending(left) && !is_pending(right)) {
+    waiting.flush();
+    return Ref((in_place ? PyNumber_InPlaceAdd : PyNumber_Add)(left.get(), right.get()));
+  } else if (!in_place && is_pending_norm(right) && waiting.absorb(right, left)) {
+    return right;
+  }
+  return in_python("add"_name, arguments);
+}
+
+Ref settle(PyObject* /*self*/, Arguments arguments) {
+  return Waiting(arguments).settle(Ref::to(arguments[2]));
+}
+
+Ref flush(PyObject* /*self*/, Arguments arguments) {
+  Waiting(arguments).flush();
+  return python::none();
+}
+
+Ref leave(PyObject* self, Arguments arguments) {
+  Ref value = settle(self, arguments);
+  Waiting(arguments).flush();
+  return value;
+}
+
+Ref expect(PyObject* /*self*/, Arguments arguments) {
+  const Waiting waiting(arguments);
+  if (waiting.size() > 0 &&
+      !python::checked(PyObject_IsSubclass(python::type_of(arguments[2]), arguments[3]))) {
+    waiting.flush();
+  }
+  return Ref::to(arguments[2]);
+}
+
+Ref attribute(PyObject* /*self*/, Arguments arguments) {
+  PyObject *owner = arguments[2], *name = arguments[3];
+  if (is_module(owner) && PyUnicode_Check(name)) {
+    if (PyObject* value = Module(owner).stored(name)) return Ref::to(value);
+  }
+  const bool harmless = Waiting(arguments).size() == 0 || PyModule_Check(owner);
+  return harmless && arguments.size() == 4 ? get(owner, name)
+                                           : in_python("attribute"_name, arguments);
+}
+
+}  // namespace ridgeline::pytorch::chain

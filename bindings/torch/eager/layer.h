@@ -1,0 +1,21 @@
+// Runs a norm layer with its usual settings, as _accelerate/norms.py and _norm/layer.py do.
+#pragma once
+
+#include "rules.h"
+
+namespace ridgeline::pytorch {
+
+/// True proves that the layer takes this input. After false, Python decides.
+bool surely_fits(const Module& layer, const Rule& rule, PyObject* input);
+
+/// What the layer is called with. The last two may be None.
+struct LayerInputs {
+  Ref input, input_bias, residual;
+};
+
+/// Notes the call for `explain`, with `reason` if nothing more was fused. Returns null, with
+/// nothing written, if Python must take the call.
+Ref try_layer(const Module& layer, const Rule& rule, const LayerInputs& inputs,
+              const Fusion& fusion, PyObject* reason);
+
+}  // namespace ridgeline::pytorch

@@ -1,0 +1,206 @@
+#include "norm_call.h"
+
+#include <algorithm>
+
+namespace ridgeline::pytorch {
+namespace {
+
+using python::call;
+using python::get;
+using python::is_true;
+using python::item;
+
+// Python's, and never freed.
+PyObject* autograd_apply = nullptr;
+PyObject* python_gradients = nullptr;
+
+// What `try_norm` has computed, on its way into the autograd function.
+struct Results {
+  const NormCall& call;
+  PyObject *output, *statistics, *mask;
+};
+
+NormOptions to_options(PyObject* tuple) {
+  return {.kind = static_cast<NormKind>(python::to_integer(item(tuple, 0))),
+          .num_groups = python::to_integer(item(tuple, 1)),
+          .use_input_stats = is_true(item(tuple, 2)),
+          .eps = python::to_real(item(tuple, 3)),
+          .activation = static_cast<Activation>(python::to_integer(item(tuple, 4))),
+          .negative_slope = python::to_real(item(tuple, 5))};
+}
+
+Ref from_options(const NormOptions& options) {
+  return python::pack(python::from_integer(static_cast<int>(options.kind)),
+                      python::from_integer(options.num_groups),
+                      python::from_bool(options.use_input_stats), python::from_real(options.eps),
+                      python::from_integer(static_cast<int>(options.activation)),
+                      python::from_real(options.negative_slope));
+}
+
+// False for a tensor whose memory does not hold its values as they are. The kernels would refuse
+// most of those too, but PyTorch then logs a stack trace.
+bool convert(PyObject* object, MaybeTensor& tensor) {
+  if (object == Py_None) return true;
+  if (!is_dense_tensor(object) || is_true(python::call_method(object, "is_neg"_name).get())) {
+    return false;
+  }
+  tensor.emplace(to_tensor(object));
+  return true;
+}
+
+template <std::size_t N>
+bool convert_all(const std::array<Ref, N>& objects, std::array<MaybeTensor, N>& tensors) {
+  return std::ranges::equal(objects, tensors, [](const Ref& object, MaybeTensor& tensor) {
+    return convert(object.get(), tensor);
+  });
+}
+
+template <std::size_t N>
+std::array<Ref, N> first_items(PyObject* tuple) {
+  std::array<Ref, N> items;
+  for (std::size_t i = 0; i < N; ++i) items[i] = Ref::to(item(tuple, i));
+  return items;
+}
+
+// Empty if the pass refuses its arguments. Python then repeats it, so that errors have one source.
+template <class Pass>
+auto attempt(const Pass& pass) -> std::optional<decltype(pass())> {
+  try {
+    const python::Unlocked unlocked;
+    return pass();
+  } catch (const OutOfMemory& error) {
+    PyErr_SetString(names().out_of_memory.get(), error.what());
+    throw python::Raised{};
+  } catch (const std::exception& error) {
+    // A failure of the device must not be repeated: the kernel may have written.
+    if (std::string_view(error.what()).starts_with("ridgeline: ")) throw;
+    return std::nullopt;
+  }
+}
+
+// As `mark_written` in _norm/running.py.
+void mark_running_written(const NormCall& call) {
+  const auto& running = call.running;
+  if (!call.options.use_input_stats || running[kMean].get() == Py_None) return;
+  if (call.options.kind != NormKind::batch) {
+    mark_written(python::pack(running[kMean], running[kVariance]));
+  } else if (running[kBatches].get() != Py_None) {
+    mark_written(python::pack(running[kBatches]));
+  }
+}
+
+// Null if Python must compute them.
+Ref try_gradients(PyObject* ctx, PyObject* grad, const Ref& saved_tensors) {
+  if (aoti_torch_grad_mode_is_enabled() || is_observed() || is_jit_tracing() ||
+      is_tracing_before_dispatch() || !is_plain_tensor(grad) || !has_storage(grad)) {
+    return {};
+  }
+  MaybeTensor grad_output;
+  Operands operands;
+  Saved saved;
+  if (!convert(grad, grad_output) || !grad_output ||
+      !convert_all(first_items<kOperands>(saved_tensors.get()), operands) ||
+      !convert(item(saved_tensors, kOperands), saved.statistics) ||
+      !convert(item(saved_tensors, kOperands + 1), saved.mask)) {
+    return {};
+  }
+  if (saved.mask && !python::equal(python::call_method(item(saved_tensors, kInput), "stride"_name),
+                                   get(ctx, "strides"_name))) {
+    return {};
+  }
+
+  const NormOptions options = to_options(get(ctx, "options"_name).get());
+  const Ref needs = get(ctx, "needs_input_grad"_name);
+  std::bitset<kOperands> wanted;
+  for (int i = 0; i < kOperands; ++i) wanted[i] = item(needs, i) == Py_True;
+  const bool passes_grad_on = wanted[kResidual] && options.activation == Activation::none;
+  if (passes_grad_on) wanted.reset(kResidual);
+
+  const auto found =
+      attempt([&] { return backward(*grad_output, operands, saved, options, wanted); });
+  if (!found) return {};
+  const Ref gradients = from_tensors(*found);
+  if (passes_grad_on) PyList_SetItem(gradients.get(), kResidual, Ref::to(grad).release());
+  python::checked(PyList_Append(gradients.get(), Py_None));  // for the `Results`
+  return Ref(PyList_AsTuple(gradients.get()));
+}
+
+// A method of the node, which is also the context.
+Ref norm_backward(PyObject* ctx, Arguments arguments) {
+  const Ref saved = get(ctx, "saved_tensors"_name);  // a checkpoint allows one read
+  const Ref gradients = try_gradients(ctx, arguments[0], saved);
+  return gradients ? gradients : call(python_gradients, ctx, arguments[0], saved);
+}
+
+bool needs_grad(std::span<const Ref> tensors) {
+  return aoti_torch_grad_mode_is_enabled() && std::ranges::any_of(tensors, [](const Ref& tensor) {
+           return tensor.get() != Py_None && is_true(get(tensor, "requires_grad"_name).get());
+         });
+}
+
+}  // namespace
+
+Ref try_norm(const NormCall& call) {
+  Operands operands;
+  Running running;
+  if (is_observed() || !convert_all(call.operands, operands) ||
+      !convert_all(call.running, running) || (running[kBatches] && !running[kMean])) {
+    return {};
+  }
+  const bool save = needs_grad(call.operands);
+  const auto done = attempt([&] { return forward(operands, running, call.options, save); });
+  if (!done) return {};
+  mark_running_written(call);
+
+  const std::array tensors{MaybeTensor(done->output), done->saved.statistics, done->saved.mask};
+  const Ref list = from_tensors(std::span(tensors).first(save ? tensors.size() : 1));
+  PyObject* output = PyList_GetItem(list.get(), 0);
+  if (!save) return Ref::to(output);
+  Results results{call, output, PyList_GetItem(list.get(), 1), PyList_GetItem(list.get(), 2)};
+  const Ref capsule(PyCapsule_New(&results, nullptr, nullptr));
+  return std::apply(
+      [&](const auto&... each) { return python::call(autograd_apply, each..., capsule); },
+      call.operands);
+}
+
+Ref run_norm(PyObject* /*self*/, Arguments arguments) {
+  NormCall call{first_items<kOperands>(arguments[0]), first_items<kTracked>(arguments[1]), {}};
+  try {
+    call.options = to_options(arguments[2]);
+    call.options.momentum = python::to_real(item(arguments[1], kTracked));
+  } catch (const python::Raised&) {  // no number: a cumulative average, or a mistake
+    PyErr_Clear();
+    return python::none();
+  }
+  const Ref output = is_jit_tracing() || is_tracing_before_dispatch() ? Ref() : try_norm(call);
+  return output ? output : python::none();
+}
+
+// The kernel has run already, so this only saves what `save_for_backward` in Python does.
+Ref norm_forward(PyObject* /*self*/, Arguments arguments) {
+  PyObject* ctx = arguments.front();
+  const Results& results = python::unbox<Results>(arguments.back());
+  auto operands = results.call.operands;
+  const NormOptions& options = results.call.options;
+  const bool masked = results.mask != Py_None;
+  python::set(ctx, "options"_name, from_options(options));
+  if (masked)
+    python::set(ctx, "strides"_name, python::call_method(operands[kInput], "stride"_name));
+  if (masked || options.activation == Activation::none) operands[kResidual] = python::none();
+  const auto with_results = [&](const auto&... each) {
+    return python::pack(each..., results.statistics, results.mask);
+  };
+  save_for_backward(ctx, std::apply(with_results, operands));
+  return Ref::to(results.output);
+}
+
+Ref bind_autograd(PyObject* /*self*/, Arguments arguments) {
+  static PyMethodDef backward = python::function<norm_backward, 1>("apply");
+  auto* node_class = reinterpret_cast<PyTypeObject*>(arguments[1]);
+  python::set(arguments[1], "apply"_name, Ref(PyDescr_NewMethod(node_class, &backward)));
+  autograd_apply = Ref::to(arguments[0]).release();
+  python_gradients = Ref::to(arguments[2]).release();
+  return python::none();
+}
+
+}  // namespace ridgeline::pytorch

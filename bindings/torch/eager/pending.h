@@ -1,0 +1,58 @@
+// The work that waits during a rewritten method, as in _accelerate/pending.py.
+#pragma once
+
+#include "rules.h"
+
+namespace ridgeline::pytorch {
+
+/// What the eager path hands over to, or takes its words from. Never freed.
+struct PythonSide {
+  Ref chain, pending, norms, pending_class;
+};
+
+Ref bind_chain(PyObject* self, Arguments arguments);
+const PythonSide& python_side();
+
+inline bool is_pending(const Ref& value) {
+  return python::type_of(value.get()) == python_side().pending_class.get();
+}
+
+inline bool is_pending_norm(const Ref& value) {
+  return is_pending(value) && python::get(value, "layer"_name).get() != Py_None;
+}
+
+/// The result, if the work has been done meanwhile.
+Ref current(Ref value);
+
+/// Python's list of pending work, and the line that is being run.
+class Waiting {
+ public:
+  Waiting(PyObject* list, PyObject* place) : list_(list), place_(place) {}
+  explicit Waiting(Arguments arguments) : Waiting(arguments[0], arguments[1]) {}
+
+  PyObject* list() const { return list_; }
+  PyObject* place() const { return place_; }
+  Py_ssize_t size() const { return PyList_Size(list_); }
+
+  /// For `explain`. `name` is that of a template in pending.py.
+  Ref reason(PyObject* name, PyObject* subject = ""_name) const;
+
+  Ref add(const Ref& input, PyObject* input_bias) const;
+  Ref result_of(const Ref& value, const Ref& reason) const;
+  void finish_all(PyObject* reason_name) const;
+  Ref settle(const Ref& value) const;
+  void flush() const { finish_all("OVERTAKEN"_name); }
+
+  /// The output, or `work` itself if it had to be done alone.
+  Ref activate(const Ref& work, const Fusion& fusion) const;
+
+  /// Takes in a residual, if that is surely allowed. After false, Python decides.
+  bool absorb(const Ref& work, const Ref& term) const;
+
+ private:
+  Ref finish(const Ref& work, const Ref& reason, const Fusion& fusion) const;
+
+  PyObject *list_, *place_;
+};
+
+}  // namespace ridgeline::pytorch

@@ -1,0 +1,49 @@
+// The two passes of a norm on PyTorch's tensors, for the registered ops and for the eager path.
+#pragma once
+
+#include <array>
+#include <bitset>
+#include <vector>
+
+#include "ridgeline/norm.h"
+#include "ridgeline/sync_norm.h"
+#include "tensors.h"
+
+namespace ridgeline::pytorch {
+
+/// All that can have a gradient, in the order of the ops' arguments and of their gradient bits.
+enum Operand : std::uint8_t { kInput, kWeight, kBias, kResidual, kInputBias, kSlope, kOperands };
+inline constexpr std::array<const char*, kOperands> kOperandNames{
+    "input", "weight", "bias", "residual", "input_bias", "slope"};
+using Operands = std::array<MaybeTensor, kOperands>;
+
+/// The running statistics and their counter, which a forward pass may write.
+enum Tracked : std::uint8_t { kMean, kVariance, kBatches, kTracked };
+using Running = std::array<MaybeTensor, kTracked>;
+
+/// What forward leaves for backward. The mask is there only if backward needs one.
+struct Saved {
+  MaybeTensor statistics, mask;
+};
+
+struct Normalised {
+  Tensor output;
+  Saved saved;
+};
+
+/// With an `exchange`, each is one stage of synchronised batch norm.
+Normalised forward(const Operands& operands, const Running& running, const NormOptions& options,
+                   bool save, const Exchange* exchange = nullptr);
+
+/// The slope's gradient is by channel, and in the statistics' dtype.
+Operands backward(const Tensor& grad_output, const Operands& operands, const Saved& saved,
+                  const NormOptions& options, std::bitset<kOperands> wanted,
+                  const Exchange* exchange = nullptr);
+
+/// Only raises the errors that `forward` would.
+void check_forward(const Operands& operands, const Running& running, const NormOptions& options);
+
+/// This rank's statistics, for synchronised batch norm.
+Tensor share_statistics(const Tensor& input);
+
+}  // namespace ridgeline::pytorch

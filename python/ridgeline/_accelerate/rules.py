@@ -1,0 +1,181 @@
+"""Says what a callee is, at the moment of the call. `stock` fills the tables.
+
+bindings/torch/eager/rules.cpp reads the same tables, and follows this file.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from types import CodeType, MethodType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import assume_constant_result, is_compiling, is_dynamo_compiling
+
+from ridgeline._activation import LEAKY_RELU, PRELU, Activation
+from ridgeline._torch import internals
+
+UNKNOWN, NORM, ACTIVATION, CONVOLUTION, SEQUENCE, DROPOUT, READER, PARENT = range(8)
+"""A reader writes to no tensor. A parent has a rewritten `forward` that may leave work pending."""
+
+EXCLUDED = "_ridgeline_excluded"
+WAS_HOOKED = "_ridgeline_was_hooked"
+
+Guard = tuple[Any, str, Any]
+"""An object, the name of an attribute, and its value. None stands for the module's class."""
+
+
+@dataclasses.dataclass(eq=False)
+class Rule:
+    """What a function does, for as long as its guards hold."""
+
+    role: int
+    guards: Sequence[Guard] = ()
+    owner: Any = None
+    """The class or function that it describes."""
+    code: int = 0
+    """Which activation, or which kind of norm."""
+
+    # Activations and dropout.
+    parameters: tuple[tuple[str, Any], ...] = ()
+    """Those after the input, with their defaults. A module has attributes of the same names."""
+    required: tuple[tuple[str, Any], ...] = ()
+    probability: str | None = None
+
+    # Norms.
+    ranks: tuple[int, int] = (0, 0)
+    """The least and the most axes of an input with a batch."""
+    tail: tuple[str, ...] = ()
+    """The children that another library's `forward` goes on to call."""
+    may_synchronise: bool = False
+    swapped: bool = False
+
+    # Methods that are installed on a module.
+    name: str = "forward"
+    entry: CodeType | None = None
+    eager: Any = None
+    traced: Any = None
+    """The rewritten method, for the runtime in C++ and for the one in Python."""
+
+
+NO_RULE = Rule(UNKNOWN)
+MODULES: dict[Any, Rule] = {}
+"""By `forward`."""
+FUNCTIONS: dict[int, Rule] = {}
+"""By `id`, since a callee need not be hashable."""
+ITERATORS: list[Any] = [list.__iter__, tuple.__iter__, range.__iter__]
+CALL_GUARDS: list[Guard] = [(None, "__call__", None)]
+"""They fail until `Module.__call__` has been found to be as expected."""
+
+
+def is_module(value: object) -> bool:
+    return issubclass(type(value), nn.Module)
+
+
+@assume_constant_result
+def _has_code(function: Any, code: CodeType) -> bool:
+    """The compiler cannot read the code of PyTorch's functions, and watches the others' itself."""
+    return function.__code__ is code
+
+
+def guards_hold(guards: Sequence[Guard], module: Any, installed: str | None = None) -> bool:
+    for owner, name, value in guards:
+        if owner is None and name != installed and name in module.__dict__:
+            return False
+        if name == "__code__":
+            if not _has_code(owner, value):
+                return False
+        elif getattr(type(module) if owner is None else owner, name, NO_RULE) is not value:
+            return False
+    return True
+
+
+def installed_rule(method: object, module: nn.Module) -> Rule | None:
+    """If `install` has bound this method to this module."""
+    if not isinstance(method, MethodType) or method.__self__ is not module:
+        return None
+    rule = getattr(method.__func__, "ridgeline_rule", None)
+    # `functools.wraps` copies the attribute to other people's wrappers.
+    return rule if rule is not None and rule.entry is method.__func__.__code__ else None
+
+
+def _counts_as_hooked(module: nn.Module) -> bool:
+    """Checkpointing repeats a forward during backward, and it must not fuse more than it did."""
+    hooked = internals.is_hooked(module)
+    if is_compiling():
+        return hooked
+    if hooked:
+        module.__dict__[WAS_HOOKED] = True
+    elif not internals.in_backward():
+        module.__dict__.pop(WAS_HOOKED, None)
+    return WAS_HOOKED in module.__dict__
+
+
+def rule_of(callee: Any) -> Rule:
+    """NO_RULE, unless a call of this module would do just what the rule says."""
+    if not is_module(callee):
+        return NO_RULE
+    # The compiler notices a change to `callee.forward`, but none to that entry of `__dict__`.
+    bound = callee.forward
+    if not isinstance(bound, MethodType) or bound.__self__ is not callee:
+        return NO_RULE
+    rule = installed_rule(bound, callee) or MODULES.get(bound.__func__)
+    if (
+        rule is None
+        or _counts_as_hooked(callee)
+        or internals.is_compiled_in_place(callee)
+        or EXCLUDED in callee.__dict__
+        or not guards_hold(CALL_GUARDS, callee)
+        or not guards_hold(rule.guards, callee, "forward")
+    ):
+        return NO_RULE
+    return rule
+
+
+def is_transparent(callee: Any, rule: Rule) -> bool:
+    """Whether it returns its input."""
+    return rule.role == DROPOUT and (
+        rule.probability is None or not callee.training or not getattr(callee, rule.probability)
+    )
+
+
+def is_stock_container(value: object) -> bool:
+    """Whether iterating over it runs no code of the user's."""
+    if type(value) in (list, tuple, range):
+        return True
+    iterator = getattr(type(value), "__iter__", None)
+    return any(iterator is stock for stock in ITERATORS)
+
+
+def activation_of(
+    callee: Any, rule: Rule, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+) -> Activation | None:
+    """What `callee(x, *args, **kwargs)` is, if it can be fused."""
+    if is_module(callee):
+        if rule.role != ACTIVATION or args or kwargs:
+            return None
+        return _describe(rule, lambda name: getattr(callee, name))
+
+    if is_dynamo_compiling():
+        rule = next((each for each in FUNCTIONS.values() if each.owner is callee), NO_RULE)
+    else:
+        rule = FUNCTIONS.get(id(callee), NO_RULE)
+    settings = dict(rule.parameters)
+    given = dict(zip(settings, args, strict=False)) | (kwargs or {})
+    # The function itself will say what is wrong with other arguments.
+    valid = len(given) == len(args) + len(kwargs or ()) and all(name in settings for name in given)
+    if rule is NO_RULE or not valid or not guards_hold(rule.guards, rule):
+        return None
+    return _describe(rule, (settings | given).__getitem__)
+
+
+def _describe(rule: Rule, setting: Callable[[str], Any]) -> Activation | None:
+    for name, required in rule.required:
+        if isinstance(setting(name), Tensor) or setting(name) != required:
+            return None
+    if rule.code == LEAKY_RELU:
+        slope = setting("negative_slope")
+        return Activation(LEAKY_RELU, slope) if isinstance(slope, (float, int)) else None
+    if rule.code == PRELU:
+        slope = setting("weight")
+        return Activation(PRELU, 0.0, slope) if type(slope) in (Tensor, nn.Parameter) else None
+    return Activation(rule.code)
