@@ -52,11 +52,11 @@ struct BackwardCall : Call {
 struct Stages {
   bool backward = false;
   bool reduce = false, merge = false, apply = false;
-  /// Backward reduces to `FourSums`: for PReLU, and for an input bias that does not cancel.
-  bool four_sums = false;
+  /// Backward takes `ExtraGradientSums`: for PReLU, and for an input bias that does not cancel.
+  bool extra_sums = false;
 
   /// In a partial result.
-  int numbers() const { return four_sums ? 4 : backward ? 2 : 3; }
+  int numbers() const { return extra_sums ? 4 : backward ? 2 : 3; }
 };
 
 }  // namespace ridgeline::norm

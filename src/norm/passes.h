@@ -43,7 +43,7 @@ RIDGELINE_INLINE Coefficients<A> normalising(const Call& call, Cell cell, A mean
 
 template <class A>
 struct ForwardPass : ForwardCall {
-  static constexpr bool kBackward = false, kFourSums = false;
+  static constexpr bool kBackward = false, kExtraSums = false;
   /// Whether the finishing jobs read what `publish` writes.
   static constexpr bool kFinishesLast = true;
   using Real = A;
@@ -132,14 +132,12 @@ struct ForwardPass : ForwardCall {
   }
 };
 
-template <class A, bool kFour>
+template <class A, bool kExtra>
 struct BackwardPass : BackwardCall {
-  static constexpr bool kBackward = true, kFourSums = kFour, kFinishesLast = kFour;
+  static constexpr bool kBackward = true, kExtraSums = kExtra, kFinishesLast = kExtra;
   using Real = A;
   template <class Number>
-  using SumsOf = std::conditional_t<kFour, FourSums<Number>, Sums<Number>>;
-  /// Of dz, the gradient at the activation's input z, and of dz * d. Then of d, and of the output's
-  /// gradient times min(z, 0).
+  using SumsOf = std::conditional_t<kExtra, ExtraGradientSums<Number>, GradientSums<Number>>;
   using Total = SumsOf<A>;
 
   struct Summary {
@@ -162,10 +160,10 @@ struct BackwardPass : BackwardCall {
   RIDGELINE_INLINE Summary conclude(Total total, Cell cell) const {
     const A inverse = inverse_deviation_of(cell);
     if (scaling == Scaling::length) {
-      return {length_gain(total.second, variance.at<A>(0, cell.channel), inverse), 0};
+      return {length_gain(total.dz_d, variance.at<A>(0, cell.channel), inverse), 0};
     }
     const A factor = quick_divide(-inverse, static_cast<A>(problem.values_per_statistic()));
-    return {total.second * inverse * factor * inverse, total.first * factor};
+    return {total.dz_d * inverse * factor * inverse, total.dz * factor};
   }
 
   RIDGELINE_INLINE void publish(Summary summary, Cell cell) const { *correction(cell) = summary; }
@@ -181,9 +179,9 @@ struct BackwardPass : BackwardCall {
     return result;
   }
 
-  // A job per channel for parameters that samples share, then one per cell for styles.
+  // A job per channel for parameters that samples share, then one per cell for the others.
   RIDGELINE_INLINE int64_t finish_jobs() const {
-    if (is_style(grad_weight) || is_style(grad_bias) || is_style(grad_input_bias)) {
+    if (is_per_sample(grad_weight) || is_per_sample(grad_bias) || is_per_sample(grad_input_bias)) {
       return problem.channels + problem.cells();
     }
     const bool any = grad_weight || grad_bias || grad_input_bias || grad_slope;
@@ -200,37 +198,38 @@ struct BackwardPass : BackwardCall {
         job < problem.channels ? Cell{term / parts, job} : problem.cell_at(job - problem.channels);
     const int64_t part = term % parts;
     Total total = static_cast<const Total*>(partials)[problem.index_of(cell) * parts + part];
-    if constexpr (kFour) total.third = input_gradient_sum(total, cell, part);
-    total.second *= inverse_deviation_of(cell);
+    if constexpr (kExtra) total.d = input_gradient_sum(total, cell, part);
+    total.dz_d *= inverse_deviation_of(cell);
     return total;
   }
 
   RIDGELINE_INLINE void finish(int64_t job, Total sums) const {
-    const bool style = job >= problem.channels;
-    const Cell cell = style ? problem.cell_at(job - problem.channels) : Cell{0, job};
+    const bool per_sample = job >= problem.channels;
+    const Cell cell = per_sample ? problem.cell_at(job - problem.channels) : Cell{0, job};
     const auto write = [&](const Table& gradient, A sum) {
-      if (is_style(gradient) == style) gradient.set(cell.sample, cell.channel, sum);
+      if (is_per_sample(gradient) == per_sample) gradient.set(cell.sample, cell.channel, sum);
     };
-    write(grad_bias, sums.first);
-    write(grad_weight, sums.second);
-    if constexpr (kFour) {
-      write(grad_input_bias, sums.third);
-      write(grad_slope, sums.fourth);
+    write(grad_bias, sums.dz);
+    write(grad_weight, sums.dz_d);
+    if constexpr (kExtra) {
+      write(grad_input_bias, sums.d);
+      write(grad_slope, sums.slope);
     } else {
       write(grad_input_bias, 0);
     }
   }
 
  private:
-  static RIDGELINE_INLINE bool is_style(const Table& table) { return table.row_stride != 0; }
+  static RIDGELINE_INLINE bool is_per_sample(const Table& table) { return table.row_stride != 0; }
 
-  // A part's share of it. The first part brings the offset of all the cell's values.
-  RIDGELINE_INLINE A input_gradient_sum(FourSums<A> total, Cell cell, int64_t part) const {
+  // The sum of the input's gradient over one part of a cell. That gradient has a constant term,
+  // which part 0 counts for the whole cell.
+  RIDGELINE_INLINE A input_gradient_sum(Total total, Cell cell, int64_t part) const {
     if (!grad_input_bias || bias_cancels(problem, frozen)) return 0;
     const Coefficients<A> c = coefficients(published(cell), cell);
-    if (frozen) return total.first * c.scale;
+    if (frozen) return total.dz * c.scale;
     const auto count = static_cast<A>(part == 0 ? problem.repeats * problem.run : 0);
-    return total.first * c.scale + total.third * c.gain + count * c.offset;
+    return total.dz * c.scale + total.d * c.gain + count * c.offset;
   }
 
   RIDGELINE_INLINE A inverse_deviation_of(Cell cell) const {
@@ -250,7 +249,7 @@ void with_pass(const ForwardCall& call, Stages /*stages*/, const Visit& visit) {
 
 template <class T, class Visit>
 void with_pass(const BackwardCall& call, Stages stages, const Visit& visit) {
-  if (stages.four_sums) return visit(BackwardPass<Wide<T>, true>{call});
+  if (stages.extra_sums) return visit(BackwardPass<Wide<T>, true>{call});
   visit(BackwardPass<Wide<T>, false>{call});
 }
 

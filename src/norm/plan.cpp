@@ -157,7 +157,7 @@ struct Planner {
   }
 
   std::optional<ResidentSplit> pipeline() const {
-    constexpr int kReservedBytes = 1024 + kPipelineDeskBytes;  // the first by the driver
+    constexpr int kReservedBytes = 1024 + kPipelineStateBytes;  // the first by the driver
     ResidentSplit split = resident_pieces(tuning.pipeline_tile_bytes);
     const int64_t pieces = problem.statistics() * split.team;
     split.rows.lanes =

@@ -10,7 +10,7 @@
 namespace ridgeline::norm {
 
 /// The pipeline's shared memory, beside its tiles.
-inline constexpr int kPipelineDeskBytes = 2560;
+inline constexpr int kPipelineStateBytes = 2560;
 
 /// A statistic's values wait in shared memory, as a team of pieces.
 struct ResidentSplit {

@@ -44,7 +44,7 @@ inline Stages stages_of(const NormBackwardArgs& args, const NormOptions& options
           .reduce = merge || input_bias || args.grad_weight || args.grad_bias || args.grad_slope,
           .merge = merge,
           .apply = args.grad_input || args.grad_residual,
-          .four_sums = input_bias || options.activation == Activation::prelu};
+          .extra_sums = input_bias || options.activation == Activation::prelu};
 }
 
 /// Synchronised batch norm splits a pass in two, and publishes the summaries itself.
@@ -77,7 +77,7 @@ class Prepared {
       // No element is touched, but saved statistics and parameter gradients still get their zeros.
       stages_ = {.backward = kBackward,
                  .merge = !kBackward && stages_.merge,
-                 .four_sums = stages_.four_sums};
+                 .extra_sums = stages_.extra_sums};
     }
     stage_tensors();
     if (on_gpu()) {

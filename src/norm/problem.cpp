@@ -6,8 +6,8 @@
 namespace ridgeline::norm {
 namespace {
 
-// Deals the axes, from the slowest on, to slabs, repeats, slots and run. False if some are left.
-bool deal_axes(Problem& problem, const Dims& sizes, const AxisOrder& order, NormKind kind) {
+// Merges the axes, slowest first, into slabs, repeats, slots and run. False if some are left.
+bool collapse_axes(Problem& problem, const Dims& sizes, const AxisOrder& order, NormKind kind) {
   auto axis = order.begin();
   const auto take = [&](bool of_cells) {
     int64_t size = 1;
@@ -44,9 +44,9 @@ Description describe(const ConstTensorView& input, const NormOptions& options) {
     problem.group_size = problem.channels / problem.groups;
   }
   AxisOrder order = memory_order(input.sizes, input.strides);
-  if (!deal_axes(problem, input.sizes, order, options.kind)) {
+  if (!collapse_axes(problem, input.sizes, order, options.kind)) {
     order = contiguous_order(input.sizes);
-    deal_axes(problem, input.sizes, order, options.kind);
+    collapse_axes(problem, input.sizes, order, options.kind);
   }
   return {problem, dense_strides(input.sizes, order)};
 }

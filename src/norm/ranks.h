@@ -54,14 +54,14 @@ struct JoinBackward {
 
   RIDGELINE_INLINE void operator()(int64_t channel) const {
     A count = 0;
-    Sums<A> sums{};
+    GradientSums<A> sums{};
     for (int64_t rank = 0; rank < all.ranks; ++rank) {
       count += all.count.at<A>(rank, channel);
       sums = merge(sums, {all.first.at<A>(rank, channel), all.second.at<A>(rank, channel)});
     }
     const A inverse = inverse_deviation(pass, pass.variance.template at<A>(0, channel));
     const A factor = -pass.weight.template get<A>(0, channel, 1) * inverse / count;
-    pass.publish({sums.second * factor * inverse, sums.first * factor}, {0, channel});
+    pass.publish({sums.dz_d * factor * inverse, sums.dz * factor}, {0, channel});
   }
 };
 

@@ -23,7 +23,7 @@ inline constexpr int kBatch = 4;
 /// Of the column kernels. Backward keeps twice as much in registers.
 constexpr int blocks_per_multiprocessor(bool backward) { return backward ? 2 : 4; }
 
-/// The elements [begin, end): whole aligned packs in [body, tail), and a few strays on either side.
+/// The elements [begin, end): aligned packs in [body, tail), and edge elements on either side.
 struct Span {
   int64_t begin, body, tail, end;
 
@@ -33,8 +33,8 @@ struct Span {
         tail(std::max((first + length) / pack * pack, body)),
         end(first + length) {}
 
-  RIDGELINE_INLINE int strays() const { return static_cast<int>(body - begin + end - tail); }
-  RIDGELINE_INLINE int64_t stray(int i) const {
+  RIDGELINE_INLINE int edges() const { return static_cast<int>(body - begin + end - tail); }
+  RIDGELINE_INLINE int64_t edge(int i) const {
     return begin + i < body ? begin + i : tail + i - (body - begin);
   }
 };
@@ -53,7 +53,7 @@ struct RowPiece {
   Cell cell;
   Span run;
   int64_t begin, end;
-  bool owns_strays;
+  bool owns_edges;
 
   RIDGELINE_INLINE RowPiece(const Problem& problem, const RowSplit& split, int pack, int64_t index)
       : RowPiece(problem, split, pack, index / split.pieces, index % split.pieces) {}
@@ -65,7 +65,7 @@ struct RowPiece {
         run(problem.offset_of_run(cell, row % problem.repeats), problem.run, pack),
         begin(std::min(run.body + piece * split.piece_size, run.tail)),
         end(std::min(begin + split.piece_size, run.tail)),
-        owns_strays(piece == 0) {}
+        owns_edges(piece == 0) {}
 };
 
 /// A slab's packs are read as a matrix `period` packs wide. It joins `fold` repeats into a row, the

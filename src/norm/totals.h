@@ -40,6 +40,7 @@ RIDGELINE_INLINE void recentre(A count, A& centre, A& sum, A& squares) {
   centre = mean;
 }
 
+/// Forward's sums, for the first and the second moment.
 template <class A>
 struct Sums {
   A first, second;
@@ -55,19 +56,37 @@ RIDGELINE_INLINE Sums<A> merge(Sums<A> a, Sums<A> b) {
   return {a.first + b.first, a.second + b.second};
 }
 
+/// Backward's sums. dz is the gradient at the activation's input z, and d is x minus its mean.
 template <class A>
-struct FourSums {
-  A first, second, third, fourth;
+struct GradientSums {
+  A dz, dz_d;
 
   template <class Map>
-  RIDGELINE_INLINE auto map(const Map& f) const -> FourSums<decltype(f(first))> {
-    return {f(first), f(second), f(third), f(fourth)};
+  RIDGELINE_INLINE auto map(const Map& f) const -> GradientSums<decltype(f(dz))> {
+    return {f(dz), f(dz_d)};
   }
 };
 
 template <class A>
-RIDGELINE_INLINE FourSums<A> merge(FourSums<A> a, FourSums<A> b) {
-  return {a.first + b.first, a.second + b.second, a.third + b.third, a.fourth + b.fourth};
+RIDGELINE_INLINE GradientSums<A> merge(GradientSums<A> a, GradientSums<A> b) {
+  return {a.dz + b.dz, a.dz_d + b.dz_d};
+}
+
+/// The same, and what the gradients of an input bias and of PReLU's slope need.
+template <class A>
+struct ExtraGradientSums {
+  A dz, dz_d, d;
+  A slope;  // the sum of the output's gradient times min(z, 0)
+
+  template <class Map>
+  RIDGELINE_INLINE auto map(const Map& f) const -> ExtraGradientSums<decltype(f(dz))> {
+    return {f(dz), f(dz_d), f(d), f(slope)};
+  }
+};
+
+template <class A>
+RIDGELINE_INLINE ExtraGradientSums<A> merge(ExtraGradientSums<A> a, ExtraGradientSums<A> b) {
+  return {a.dz + b.dz, a.dz_d + b.dz_d, a.d + b.d, a.slope + b.slope};
 }
 
 }  // namespace ridgeline::norm

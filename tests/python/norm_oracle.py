@@ -105,10 +105,10 @@ class Case:
     activation: str | None = None
     residual: bool = False
     training: bool = True
-    parameters: tuple = ("shared", "shared")  # each None, "shared" or "style"
+    parameters: tuple = ("shared", "shared")  # each None, "shared" or "per sample"
     parameter_dtype: torch.dtype = torch.float32
     wanted: tuple = ("input", "weight", "bias", "residual", "input_bias", "negative_slope")
-    input_bias: str | None = None  # or "shared" or "style"
+    input_bias: str | None = None  # or "shared" or "per sample"
     slopes: tuple | None = None  # the shape of a PReLU's, with the activation "leaky_relu"
 
     def check(self, device, arrange=lambda name, tensor: tensor):
@@ -125,7 +125,7 @@ class Case:
                 mean = (
                     3.0 if name == "weight" and self.activation in KINKS else 0.0
                 )  # to reach them
-                shape = (n, c) if form == "style" else (c,)
+                shape = (n, c) if form == "per sample" else (c,)
                 given[name] = draw(name, shape, self.parameter_dtype, mean)
         if self.slopes is not None:
             given["negative_slope"] = draw("slope", self.slopes, self.parameter_dtype)

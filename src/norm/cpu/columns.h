@@ -158,8 +158,9 @@ class Columns {
         sums[i / kLanes<A>] = own;
       });
       const int done = row + rows;
-      if (!Pass::kBackward && whole && (done == kBand || done == 8 * kBand)) {
-        for (int v = 0; v < used; ++v) {
+      if constexpr (!Pass::kBackward) {
+        const bool recentres = whole && (done == kBand || done == 8 * kBand);
+        for (int v = 0; recentres && v < used; ++v) {
           recentre(V(done), strip[v].centre, sums[v].first, sums[v].second);
         }
       }

@@ -88,11 +88,11 @@ class BackwardElements {
   template <class AnySums>
   void add(AnySums& sums, int64_t at, int count, const Coefficients<V>& c) const {
     const auto [d, z, dy, dz] = undo_activation(at, count, c);
-    sums.first += dz.first(count);
-    sums.second = multiply_add(dz.first(count), d.first(count), sums.second);
-    if constexpr (std::is_same_v<AnySums, FourSums<V>>) {
-      sums.third += d.first(count);
-      sums.fourth += V(dy.raw * (z.raw > 0 ? 0 : z.raw)).first(count);
+    sums.dz += dz.first(count);
+    sums.dz_d = multiply_add(dz.first(count), d.first(count), sums.dz_d);
+    if constexpr (std::is_same_v<AnySums, ExtraGradientSums<V>>) {
+      sums.d += d.first(count);
+      sums.slope += V(dy.raw * (z.raw > 0 ? 0 : z.raw)).first(count);
     }
   }
 
@@ -153,8 +153,8 @@ void with_elements(const Pass& pass, const Visit& visit) {
   if constexpr (kReduces && !Pass::kBackward) {
     with(Fixed<none>{});
   } else {
-    // Four sums and float64 are too rare, and GELU too slow, to gain from kernels of their own.
-    if constexpr (!Pass::kFourSums && !std::is_same_v<T, double>) {
+    // Extra sums and float64 are too rare, and GELU too slow, to gain from kernels of their own.
+    if constexpr (!Pass::kExtraSums && !std::is_same_v<T, double>) {
       if (pass.activation == none) return with(Fixed<none>{});
       if (pass.activation == relu) return with(Fixed<relu>{});
       if (pass.activation == leaky_relu) return with(Fixed<leaky_relu>{});

@@ -33,7 +33,7 @@ struct LaneMoments {
 
 template <class AnySums>
 struct LaneSums {
-  using V = decltype(AnySums::first);
+  using V = decltype(AnySums::dz);
   AnySums sums;
 
   static LaneSums from_sums(V /*count*/, V /*centre*/, AnySums sums) { return {sums}; }

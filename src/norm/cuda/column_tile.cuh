@@ -1,6 +1,6 @@
 // A block's tile of columns. Each thread has two roles: it streams one pack column down the rows,
 // and the first `columns` threads each look after one element column: its cell, its coefficients,
-// its total, and its strays at the ends of the slab.
+// its total, and its edge elements at the ends of the slab.
 #pragma once
 
 #include "cuda/reduce.cuh"
@@ -62,9 +62,9 @@ class ColumnTile {
       if constexpr (Pass::kBackward) spread([&] { return pass_.prior(cell()); }, tally.lane);
     });
     Total total = gather(tally);
-    for_each_stray([&](int64_t at) {
+    for_each_edge([&](int64_t at) {
       const auto prior = Pass::kBackward ? own_coefficients() : Coefficients<A>{};
-      total = merge(total, total_of_stray(elements_, prior, at));
+      total = merge(total, total_of_edge(elements_, prior, at));
     });
     return total;
   }
@@ -78,7 +78,7 @@ class ColumnTile {
       prepare();
       spread(coefficients, lanes);
     });
-    for_each_stray([&](int64_t at) { apply_to_stray(elements_, own_coefficients(), at); });
+    for_each_edge([&](int64_t at) { apply_to_edge(elements_, own_coefficients(), at); });
   }
 
  private:
@@ -100,9 +100,9 @@ class ColumnTile {
     return {begin + first_batch * batch, idle ? 0 : end, row_stride(), every * batch};
   }
 
-  // Strays continue the matrix: those at the front end row -1, those at the back follow its end.
+  // Edge elements continue the matrix. Those in front end row -1, and the others follow its end.
   template <class Visit>
-  __device__ __forceinline__ void for_each_stray(const Visit& visit) const {
+  __device__ __forceinline__ void for_each_edge(const Visit& visit) const {
     if (V == 1 || split_.fold == 1 || share_ > 0 || !has_column()) return;
     const int64_t row = split_.period * V;
     const int64_t top = span_.body + folded_column();

@@ -14,7 +14,7 @@ using cuda::kFullPack;
 using cuda::Pack;
 using cuda::Reuse;
 
-/// One thread's running sums.
+/// One thread's running sums, in the order of the fields of the pass's `Total`.
 template <class A, int L>
 struct Tally {
   Coefficients<A> lane[L];
@@ -25,7 +25,7 @@ struct Tally {
   __device__ __forceinline__ Total total(int i) const {
     if constexpr (std::is_same_v<Total, Moments<A>>) {
       return Total::from_sums(static_cast<A>(count), lane[i].centre, first[i], second[i]);
-    } else if constexpr (std::is_same_v<Total, Sums<A>>) {
+    } else if constexpr (std::is_same_v<Total, GradientSums<A>>) {
       return {first[i], second[i]};
     } else {
       return {first[i], second[i], third[i], fourth[i]};
@@ -122,10 +122,10 @@ struct Elements<T, ForwardPass<A>, Fusion> {
   }
 };
 
-template <class T, class A, bool kFourSums, class Fusion>
-struct Elements<T, BackwardPass<A, kFourSums>, Fusion> {
+template <class T, class A, bool kExtraSums, class Fusion>
+struct Elements<T, BackwardPass<A, kExtraSums>, Fusion> {
   using Value = T;
-  using Pass = BackwardPass<A, kFourSums>;
+  using Pass = BackwardPass<A, kExtraSums>;
   using Reducing = Elements;
   static constexpr int kColumnBlocks = blocks_per_multiprocessor(true);
   static constexpr int kRowBlocks = std::is_same_v<Fusion, AnyFusion> ? 2 : 3;
@@ -163,7 +163,7 @@ struct Elements<T, BackwardPass<A, kFourSums>, Fusion> {
     for (int i = 0; i < V; ++i) {
       tally.first[i % L] += dz[i];
       tally.second[i % L] += dz[i] * d[i];
-      if constexpr (kFourSums) {
+      if constexpr (kExtraSums) {
         tally.third[i % L] += d[i];
         if (Fusion::activation(pass) == Activation::prelu) {
           tally.fourth[i % L] += operands.streams[1][i] * (z[i] > 0 ? 0 : z[i]);
@@ -226,10 +226,10 @@ __device__ __forceinline__ auto load_operands(const E& elements, int64_t at) {
   return operands;
 }
 
-/// A stray is an element outside the aligned packs.
+/// An edge element lies outside the aligned packs.
 template <class E, class A>
-__device__ __forceinline__ auto total_of_stray(const E& elements, const Coefficients<A>& prior,
-                                               int64_t at) {
+__device__ __forceinline__ auto total_of_edge(const E& elements, const Coefficients<A>& prior,
+                                              int64_t at) {
   const auto operands = load_operands<Reuse::again, 1>(elements, at);
   Tally<A, 1> tally{{prior}};
   elements.start(operands, tally);
@@ -238,8 +238,8 @@ __device__ __forceinline__ auto total_of_stray(const E& elements, const Coeffici
 }
 
 template <class E, class A>
-__device__ __forceinline__ void apply_to_stray(const E& elements,
-                                               const Coefficients<A>& coefficients, int64_t at) {
+__device__ __forceinline__ void apply_to_edge(const E& elements,
+                                              const Coefficients<A>& coefficients, int64_t at) {
   elements.apply(load_operands<Reuse::never, 1>(elements, at), {coefficients}, at);
 }
 

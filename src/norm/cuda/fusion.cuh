@@ -30,11 +30,11 @@ using NoFusion = FixedFusion<Activation::none, false>;
 template <class Pass, class Visit>
 void with_fusion(const Pass& pass, const Visit& visit) {
   using enum Activation;
-  if constexpr (Pass::kFourSums || !Pass::kBackward) {
+  if constexpr (Pass::kExtraSums || !Pass::kBackward) {
     if (pass.activation == prelu && !pass.adds) return visit(FixedFusion<prelu, false>{});
   }
   if (pass.activation == silu && !pass.adds) return visit(FixedFusion<silu, false>{});
-  if constexpr (!Pass::kFourSums) {
+  if constexpr (!Pass::kExtraSums) {
     if (pass.activation == relu) {
       return pass.adds ? visit(FixedFusion<relu, true>{}) : visit(FixedFusion<relu, false>{});
     }
@@ -53,7 +53,7 @@ template <class Fusion, int V, class Pass, class A, int L, class Visit>
 __device__ __forceinline__ void for_each_activation(const Pass& pass, A slope,
                                                     const Coefficients<A> (&lane)[L],
                                                     const Visit& visit) {
-  if ((Pass::kFourSums || !Pass::kBackward) && Fusion::activation(pass) == Activation::prelu) {
+  if ((Pass::kExtraSums || !Pass::kBackward) && Fusion::activation(pass) == Activation::prelu) {
     for (int i = 0; i < V; ++i) visit(i, LeakyRelu<A>{lane[i % L].slope});
   } else {
     with_norm_activation(Fusion::activation(pass), slope, [&](auto activation) {

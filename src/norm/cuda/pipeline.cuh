@@ -1,9 +1,9 @@
 // All stages at once, where a statistic is spread over the shared memory of many multiprocessors.
 //
 // Each has one block, which takes every gridDim.x-th piece through a ring of tiles. The streaming
-// threads reduce one piece, then apply and refill an older one. In between, a clerk warp per tile
-// swaps totals with the other holders of the statistic. Under full load that takes about 8 us, so
-// the point of the ring is that no streaming thread ever does it, or has to wait for it.
+// threads reduce one piece, then apply and refill an older one. In between, an exchange warp per
+// tile swaps totals with the other holders of the statistic. Under full load that takes about 8 us,
+// so the point of the ring is that no streaming thread ever does it, or has to wait for it.
 #pragma once
 
 #include "cuda/mailbox.cuh"
@@ -23,8 +23,8 @@ struct Pipeline {
   using Pass = typename E::Pass;
   using Total = typename Pass::Total;
 
-  /// What the streaming threads and a tile's clerk tell each other.
-  struct Desk {
+  /// What the streaming threads and a tile's exchange warp tell each other.
+  struct SlotState {
     cuda::Signal reduced, decided;
     Total of_warp[kPipelineLanes / cuda::kWarp];
     Extent now, next;
@@ -34,22 +34,22 @@ struct Pipeline {
   const Pass& pass;
   const ResidentSplit& split;
   int64_t pieces;
-  Desk* desks;
+  SlotState* states;
   E elements{pass};
 
   __device__ __forceinline__ void open() const {
     if (threadIdx.x < split.slots) {
-      Desk& desk = desks[threadIdx.x];
-      desk.reduced.expect(split.rows.lanes);
-      desk.decided.expect(cuda::kWarp);
-      announce(desk, first_index(threadIdx.x));
+      SlotState& state = states[threadIdx.x];
+      state.reduced.expect(split.rows.lanes);
+      state.decided.expect(cuda::kWarp);
+      announce(state, first_index(threadIdx.x));
     }
     __syncthreads();
   }
 
   __device__ __forceinline__ void stream() const {
     for (int slot = 0; slot < split.slots; ++slot) {
-      tile(slot).fetch_from(desks[slot].next, 0);
+      tile(slot).fetch_from(states[slot].next, 0);
       cuda::close_copy_group();
     }
     // `ahead` runs `lag` pieces in front of `behind`.
@@ -63,31 +63,31 @@ struct Pipeline {
     }
   }
 
-  __device__ __forceinline__ void clerk(int slot) const {
+  __device__ __forceinline__ void exchange(int slot) const {
     const int lane = threadIdx.x % cuda::kWarp;
     const int64_t stride = int64_t{split.slots} * gridDim.x;
-    Desk& desk = desks[slot];
+    SlotState& state = states[slot];
     int round = 0;
 #pragma unroll 1
     for (int64_t index = first_index(slot); index < pieces; index += stride, ++round) {
       const RowPiece piece = piece_at(index);
-      const Stray stray = Stray::of(piece, lane);
+      const Edge edge = Edge::of(piece, lane);
       Total total =
-          stray.present ? total_of_stray(elements, pass.prior(piece.cell), stray.at) : Total{};
+          edge.present ? total_of_edge(elements, pass.prior(piece.cell), edge.at) : Total{};
 
-      desk.reduced.wait(round);
-      if (lane < split.rows.lanes / cuda::kWarp) total = merge(total, desk.of_warp[lane]);
+      state.reduced.wait(round);
+      if (lane < split.rows.lanes / cuda::kWarp) total = merge(total, state.of_warp[lane]);
       post(cuda::reduce_lanes(total, cuda::kWarp), piece.cell, index);
       prefetch(index + int64_t{split.prefetch_steps} * gridDim.x);
       if (lane == 0) {
-        desk.now = Extent::of(piece);
-        announce(desk, index + stride);
+        state.now = Extent::of(piece);
+        announce(state, index + stride);
       }
-      decide(desk, piece.cell, index);
+      decide(state, piece.cell, index);
       __syncwarp();
-      const Coefficients<float> coefficients = desk.coefficients;
-      desk.decided.arrive();
-      if (stray.present) apply_to_stray(elements, coefficients, stray.at);
+      const Coefficients<float> coefficients = state.coefficients;
+      state.decided.arrive();
+      if (edge.present) apply_to_edge(elements, coefficients, edge.at);
     }
   }
 
@@ -115,27 +115,27 @@ struct Pipeline {
   }
 
   __device__ __forceinline__ void reduce(Turn turn) const {
-    Desk& desk = desks[turn.slot];
+    SlotState& state = states[turn.slot];
     cuda::wait_for_copy_groups(split.slots - 1 - split.lag);
-    const Total own = tile(turn.slot).reduce(desk.next, desk.next_prior);
+    const Total own = tile(turn.slot).reduce(state.next, state.next_prior);
     const Total total = cuda::reduce_lanes(own, cuda::kWarp);
-    if (threadIdx.x % cuda::kWarp == 0) desk.of_warp[threadIdx.x / cuda::kWarp] = total;
-    desk.reduced.arrive();
+    if (threadIdx.x % cuda::kWarp == 0) state.of_warp[threadIdx.x / cuda::kWarp] = total;
+    state.reduced.arrive();
   }
 
   __device__ __forceinline__ void apply(Turn turn) const {
-    const Desk& desk = desks[turn.slot];
-    desk.decided.wait(turn.round);
-    tile(turn.slot).apply_and_refill(desk.now, desk.coefficients, desk.next);
+    const SlotState& state = states[turn.slot];
+    state.decided.wait(turn.round);
+    tile(turn.slot).apply_and_refill(state.now, state.coefficients, state.next);
     cuda::close_copy_group();
   }
 
-  __device__ __forceinline__ void announce(Desk& desk, int64_t index) const {
-    desk.next = {};
+  __device__ __forceinline__ void announce(SlotState& state, int64_t index) const {
+    state.next = {};
     if (index >= pieces) return;
     const RowPiece piece = piece_at(index);
-    desk.next = Extent::of(piece);
-    desk.next_prior = pass.prior(piece.cell);
+    state.next = Extent::of(piece);
+    state.next_prior = pass.prior(piece.cell);
   }
 
   __device__ __forceinline__ void prefetch(int64_t index) const {
@@ -153,13 +153,13 @@ struct Pipeline {
   }
 
   // Every holder merges the same mail in the same order, so all get the same bits.
-  __device__ __forceinline__ void decide(Desk& desk, Cell cell, int64_t index) const {
+  __device__ __forceinline__ void decide(SlotState& state, Cell cell, int64_t index) const {
     const int64_t member = index % split.team;
     const Total total = cuda::Mailbox<Total>::receive_all(mailboxes(pass, pieces) + index - member,
                                                           static_cast<int>(split.team));
     if (threadIdx.x % cuda::kWarp != 0) return;
     const auto summary = pass.conclude(total, cell);
-    desk.coefficients = pass.coefficients(summary, cell);
+    state.coefficients = pass.coefficients(summary, cell);
     if (Pass::kFinishesLast && member == 0) pass.publish(summary, cell);
   }
 };
@@ -168,15 +168,15 @@ template <class E, class Pass = typename E::Pass>
 __global__ void __launch_bounds__(kPipelineLanes + kMaxSlots * cuda::kWarp, 1)
     normalise_in_pipeline(const __grid_constant__ Pass pass,
                           const __grid_constant__ ResidentSplit split, int64_t pieces) {
-  __shared__ typename Pipeline<E>::Desk desks[kMaxSlots];
-  static_assert(sizeof(desks) <= kPipelineDeskBytes);
+  __shared__ typename Pipeline<E>::SlotState states[kMaxSlots];
+  static_assert(sizeof(states) <= kPipelineStateBytes);
   cuda::allow_next_kernel();
-  const Pipeline<E> pipeline{pass, split, pieces, desks};
+  const Pipeline<E> pipeline{pass, split, pieces, states};
   pipeline.open();
   if (threadIdx.x < split.rows.lanes) {
     pipeline.stream();
   } else {
-    pipeline.clerk((threadIdx.x - split.rows.lanes) / cuda::kWarp);
+    pipeline.exchange((threadIdx.x - split.rows.lanes) / cuda::kWarp);
   }
 }
 

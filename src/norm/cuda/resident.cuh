@@ -16,12 +16,12 @@ __global__ void __launch_bounds__(kThreads, 4)
   const E elements{pass};
   const ResidentTile<E> tile(elements, split, 0);
   const RowPiece piece(pass.problem, split, kFullPack<typename E::Value>, blockIdx.x);
-  const Stray stray = Stray::of(piece, threadIdx.x);
+  const Edge edge = Edge::of(piece, threadIdx.x);
 
   tile.fetch_from(Extent::of(piece), 0);
   cuda::close_copy_group();
   const Coefficients<float> prior = pass.prior(piece.cell);
-  Total total = stray.present ? total_of_stray(elements, prior, stray.at) : Total{};
+  Total total = edge.present ? total_of_edge(elements, prior, edge.at) : Total{};
   cuda::wait_for_copy_groups(0);
   total = cuda::reduce_block(merge(total, tile.reduce(Extent::of(piece), prior)));
 
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
   __syncthreads();
   tile.apply_and_refill(Extent::of(piece), coefficients, {});
-  if (stray.present) apply_to_stray(elements, coefficients, stray.at);
+  if (edge.present) apply_to_edge(elements, coefficients, edge.at);
 
   if (Pass::kBackward && finishes && threadIdx.x == 0) {
 #pragma unroll 1

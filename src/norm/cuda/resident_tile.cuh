@@ -89,14 +89,14 @@ class ResidentTile {
   int capacity_, stride_, base_;
 };
 
-/// The stray of `piece` that lane `lane` of a warp looks after. No run has more than a warp of
-/// them.
-struct Stray {
+/// The edge element of `piece` that lane `lane` of a warp looks after. No run has more than a warp
+/// of them.
+struct Edge {
   bool present;
   int64_t at;
 
-  static __device__ __forceinline__ Stray of(const RowPiece& piece, int lane) {
-    return {piece.owns_strays && lane < piece.run.strays(), piece.run.stray(lane)};
+  static __device__ __forceinline__ Edge of(const RowPiece& piece, int lane) {
+    return {piece.owns_edges && lane < piece.run.edges(), piece.run.edge(lane)};
   }
 };
 

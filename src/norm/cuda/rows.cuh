@@ -28,8 +28,8 @@ class RowLane {
       reduce_packs<V>(elements, walk(piece), tally,
                       [&] { tally.lane[0] = pass.prior(piece.cell); });
       total = tally.template total<Total>(0);
-      for_each_stray(piece, [&](int64_t at) {
-        total = merge(total, total_of_stray(elements, tally.lane[0], at));
+      for_each_edge(piece, [&](int64_t at) {
+        total = merge(total, total_of_edge(elements, tally.lane[0], at));
       });
     }
     total = cuda::reduce_lanes(total, lanes_);
@@ -46,7 +46,7 @@ class RowLane {
     apply_packs<V>(elements, walk(piece), coefficients, [&] {
       coefficients[0] = pass.coefficients(summary_of(piece.cell), piece.cell);
     });
-    for_each_stray(piece, [&](int64_t at) { apply_to_stray(elements, coefficients[0], at); });
+    for_each_edge(piece, [&](int64_t at) { apply_to_edge(elements, coefficients[0], at); });
   }
 
  private:
@@ -55,10 +55,10 @@ class RowLane {
   }
 
   template <class Visit>
-  __device__ __forceinline__ void for_each_stray(const RowPiece& piece, const Visit& visit) const {
-    const int strays = V > 1 && piece.owns_strays ? piece.run.strays() : 0;
+  __device__ __forceinline__ void for_each_edge(const RowPiece& piece, const Visit& visit) const {
+    const int edges = V > 1 && piece.owns_edges ? piece.run.edges() : 0;
 #pragma unroll 1
-    for (int i = lane_; i < strays; i += lanes_) visit(piece.run.stray(i));
+    for (int i = lane_; i < edges; i += lanes_) visit(piece.run.edge(i));
   }
 
   int lanes_, lane_;

@@ -42,15 +42,15 @@ struct GpuRun {
  private:
   bool reads_columns() const { return plan.strategy == Strategy::columns; }
 
-  // Strays set their bits one at a time, and nothing else writes the padding.
+  // Edge elements set their bits one at a time, and nothing else writes the padding.
   void clear_mask() {
     if constexpr (!Pass::kBackward) {
       const Problem& problem = pass.problem;
       const int64_t bytes = mask_bytes(problem.size(), problem.dtype);
       const int64_t span = reads_columns() ? problem.slab_size() : int64_t{problem.run};
-      const bool strays =
+      const bool edges =
           plan.pack == 1 || (plan.strategy != Strategy::tile && span % plan.pack != 0);
-      if (pass.mask != nullptr && (strays || bytes * plan.pack != problem.size())) {
+      if (pass.mask != nullptr && (edges || bytes * plan.pack != problem.size())) {
         launcher.fill(pass.mask, 0, bytes);
       }
     }

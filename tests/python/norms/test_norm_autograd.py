@@ -24,8 +24,8 @@ def pair(kind, activation, running=None):
     return ours, exact
 
 
-def leaves(device, residual=True, style=False):
-    parameter = (2, 4) if style else (4,)
+def leaves(device, residual=True, per_sample=False):
+    parameter = (2, 4) if per_sample else (4,)
     shapes = [(2, 4, 3), parameter, parameter] + [(2, 4, 3)] * residual
     return tuple(
         torch.randn(s, dtype=torch.float64, device=device).requires_grad_() for s in shapes
@@ -38,7 +38,7 @@ def leaves(device, residual=True, style=False):
 def test_first_and_second_derivatives(device, kind, activation, residual):
     running = tuple(torch.rand(2, 4, dtype=torch.float64, device=device) + 0.5)
     ours, _ = pair("batch", activation, running) if kind == "frozen" else pair(kind, activation)
-    given = leaves(device, residual, style=kind == "group")
+    given = leaves(device, residual, per_sample=kind == "group")
     options = {"fast_mode": True, "check_batched_grad": True}
     assert torch.autograd.gradcheck(ours, given, check_forward_ad=True, **options)
     assert torch.autograd.gradgradcheck(ours, given, check_fwd_over_rev=True, **options)

@@ -18,7 +18,7 @@ def cases(draw):
     per_statistic = {"instance": 1, "batch": shape[0], "group": shape[1] // groups}[kind]
     assume(math.prod(shape) < 200_000 and math.prod(spatial) * per_statistic > 1)
     dtype = draw(st.sampled_from(DTYPES))
-    form = st.sampled_from([None, "shared"] if kind == "batch" else ["shared", None, "style"])
+    form = st.sampled_from([None, "shared"] if kind == "batch" else ["shared", None, "per sample"])
     activation = draw(st.sampled_from(list(ACTIVATIONS)))
     slopes = st.sampled_from([None, (1,), shape[1:2]] if activation == "leaky_relu" else [None])
     return Case(

@@ -13,7 +13,7 @@ from norm_oracle import ACTIVATIONS, DTYPES, KINDS, LAYOUTS, Case, in_layout, no
 @pytest.mark.parametrize("kind", KINDS)
 def test_fusions_and_modes(planned_device, kind, layout, dtype):
     modes = [True] if kind == "group" else [True, False]
-    # Whole packs throughout, then strays everywhere.
+    # Whole packs throughout, then edge elements everywhere.
     for shape in ((8, 24, 6, 12), (3, 9, 7, 13)):
         for activation, residual, training in itertools.product(ACTIVATIONS, (False, True), modes):
             case = Case(kind, shape, dtype, 3, activation, residual, training)
@@ -23,7 +23,7 @@ def test_fusions_and_modes(planned_device, kind, layout, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", KINDS)
 def test_parameters(planned_device, kind, dtype):
-    forms = [None, "shared"] if kind == "batch" else [None, "shared", "style"]
+    forms = [None, "shared"] if kind == "batch" else [None, "shared", "per sample"]
     for parameters, layout in itertools.product(itertools.product(forms, forms), ("first", "last")):
         case = Case(
             kind, (3, 16, 40), dtype, 4, "silu", parameters=parameters, parameter_dtype=dtype
@@ -35,12 +35,12 @@ def test_parameters(planned_device, kind, dtype):
 @pytest.mark.parametrize("kind", KINDS)
 def test_input_bias_and_prelu(planned_device, kind, dtype):
     # Batch norm adds a bias per sample beforehand, which rounds to the input's dtype.
-    style = "shared" if kind == "batch" and dtype.itemsize == 2 else "style"
+    per_sample = "shared" if kind == "batch" and dtype.itemsize == 2 else "per sample"
     modes = [True] if kind == "group" else [True, False]
     shapes = ((8, 24, 6, 12), (3, 9, 7, 13))
     for shape, layout, training in itertools.product(shapes, LAYOUTS, modes):
         for options in (
-            {"activation": "silu", "input_bias": style, "parameter_dtype": dtype},
+            {"activation": "silu", "input_bias": per_sample, "parameter_dtype": dtype},
             {"activation": "relu", "input_bias": "shared", "residual": True},
             {"activation": "leaky_relu", "slopes": (1,), "input_bias": "shared"},
             {"activation": "leaky_relu", "slopes": shape[1:2], "residual": True},
@@ -61,11 +61,11 @@ def test_only_a_small_gradient(planned_device, kind, wanted):
 @pytest.mark.parametrize("kind", KINDS)
 def test_one_sample(planned_device, kind):
     """Its backward may write the parameters' gradients from the one kernel."""
-    style = "shared" if kind == "batch" else "style"
+    per_sample = "shared" if kind == "batch" else "per sample"
     for options, length in itertools.product(
         (
             {"activation": "relu", "residual": True},
-            {"activation": "silu", "parameters": (style, "shared"), "input_bias": style},
+            {"activation": "silu", "parameters": (per_sample, "shared"), "input_bias": per_sample},
             {"activation": "leaky_relu", "slopes": (6,), "input_bias": "shared"},
         ),
         (49, 3136),
@@ -74,7 +74,7 @@ def test_one_sample(planned_device, kind):
 
 
 def test_style_with_running_statistics(planned_device):
-    case = Case("instance", (3, 8, 20), training=False, parameters=("style", "style"))
+    case = Case("instance", (3, 8, 20), training=False, parameters=("per sample", "per sample"))
     case.check(planned_device)
 
 
@@ -107,7 +107,7 @@ def test_shapes_that_need_many_blocks(planned_device, shape, groups):
     for kind, layout, dtype in itertools.product(KINDS, LAYOUTS, (torch.float16, torch.float32)):
         case = Case(kind, shape, dtype, groups, "leaky_relu", residual=dtype == torch.float16)
         if kind == "group" and dtype == torch.float32:
-            case.input_bias, case.slopes = "style", shape[1:2]
+            case.input_bias, case.slopes = "per sample", shape[1:2]
         case.check(planned_device, in_layout(layout))
 
 
