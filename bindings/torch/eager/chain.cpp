@@ -235,11 +235,18 @@ Ref call(PyObject* /*self*/, Arguments arguments) {
 }
 
 Ref call_each(PyObject* /*self*/, Arguments arguments) {
-  if (has_function_mode() || !is_stock_container(arguments[2])) {
-    return in_python("call_each"_name, arguments);
-  }
-  return through(Waiting(arguments), arguments[2], Ref::to(arguments[3]),
-                 {.owner = arguments[4], .names_of_children = arguments[5]});
+  if (has_function_mode()) return in_python("call_each"_name, arguments);
+  const Waiting waiting(arguments);
+  const Ahead ahead{.owner = arguments[4], .names_of_children = arguments[5]};
+  Ref value = Ref::to(arguments[3]);
+  if (is_stock_container(arguments[2])) return through(waiting, arguments[2], value, ahead);
+  waiting.flush();
+  python::for_each(arguments[2], [&](PyObject* layer) {
+    value = step(waiting, layer, std::move(value), ahead);
+    waiting.flush();
+    return true;
+  });
+  return value;
 }
 
 Ref call_with(PyObject* /*self*/, Arguments arguments) {

@@ -91,7 +91,9 @@ def expect(waiting: Waiting, place: str, value: Any, harmless: tuple[type, ...])
 
 def _before_lookup(waiting: Waiting, place: str, owner: Any, name: str) -> None:
     if waiting and not issubclass(type(owner), ModuleType):
-        stored = rules.is_module(owner) and isinstance(getattr(type(owner), name, None), _NO_PROPERTY)
+        stored = rules.is_module(owner) and isinstance(
+            getattr(type(owner), name, None), _NO_PROPERTY
+        )
         if not stored:
             flush(waiting, place)
 

@@ -173,10 +173,9 @@ def forward(rule: Rule, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         return (own_forward if as_pytorch else layers.forward)(layer, *args, **kwargs)
     if as_pytorch and (internals.is_tracing() or expects_pytorch_functions(input, layer.weight)):
         return _leave_to(own_forward, layer, input)
+    reason = UNUSUAL if as_pytorch and not kwargs else None
     try:
-        return run(
-            layer, rule, (input, None, residual), activation, UNUSUAL if as_pytorch else None
-        )
+        return run(layer, rule, (input, None, residual), activation, reason)
     except (TypeError, ValueError) as refusal:
         if not as_pytorch:
             raise

@@ -6,13 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from ridgeline._accelerate.rules import EXCLUDED
+from ridgeline._accelerate.rules import CALL_GUARDS, EXCLUDED, guards_hold
 from ridgeline._accelerate.source import reachable_methods
 from ridgeline._torch import internals, native
 from ridgeline._weight_norm import forms
 from ridgeline._weight_norm.batching import Batching, Source
 
 PLAN = "_ridgeline_weight_norms"
+_ANY_MODULE = nn.Module()
 _Sources = list[weakref.ref[Source]]
 
 
@@ -43,6 +44,8 @@ class Plan:
 
     def safe_sources(self) -> list[Source]:
         if native is None or internals.has_global_forward_hooks() or forms.is_patched():
+            return []
+        if not guards_hold(CALL_GUARDS, _ANY_MODULE):  # a batch skips the parametrizations' calls
             return []
         unsafe: set[weakref.ref[Source]] = set()
         for reference, allowed, sources in self.holders:

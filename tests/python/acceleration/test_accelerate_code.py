@@ -1,32 +1,16 @@
 """Whatever a `forward` does, its results stay the same, and only what is safe is fused."""
 
 import contextlib
-import random
 
 import pytest
 import torch
-from torch import nn
+from parts import Parts, define
 from torch.nn import functional
 
 import ridgeline
 from model_checks import assert_same_results, fusions, twins
 
-
-class Parts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv = nn.Conv1d(4, 4, 1)
-        self.norm = nn.BatchNorm1d(4)
-        self.other = nn.GroupNorm(2, 4)
-        self.relu = nn.ReLU(inplace=True)
-        self.silu = nn.SiLU()
-        self.prelu = nn.PReLU(4)
-        self.skip = nn.Identity()
-        self.idle = nn.Dropout(0.0)
-        self.drop = nn.Dropout(0.5)
-        self.tail = nn.Sequential(nn.Conv1d(4, 4, 1), self.norm)
-        self.layers = nn.ModuleList([self.norm, self.skip, self.silu])
-
+pytestmark = pytest.mark.usefixtures("runtime")
 
 CASES = []
 
@@ -110,6 +94,29 @@ def through_a_child(self, x):
     y = self.tail(x)
     y = y + x
     return self.relu(y)
+
+
+@case(None)
+def statistic_read_in_between(self, x):
+    y = self.norm(x)
+    centred = x - self.norm.running_mean[:, None]
+    return functional.relu(y) + centred
+
+
+@case(None)
+def counter_compared_in_between(self, x):
+    y = self.norm(x)
+    if self.norm.num_batches_tracked > 0:
+        y = self.relu(y)
+    return y
+
+
+@case("relu")
+def settings_tested_in_between(self, x):
+    y = self.norm(x)
+    if self.drop.p > 0.9 or self.tail is None:
+        x = x * 2
+    return self.relu(y), x
 
 
 @case("silu")
@@ -350,13 +357,6 @@ def test_private_names_super_and_signatures():
         assert fusions(fast)[name] == fusion
 
 
-def define(path, source):
-    path.write_text(source)
-    scope = {"Parts": Parts, "torch": torch}
-    exec(compile(source, str(path), "exec"), scope)
-    return scope["Model"]
-
-
 SOURCE = "class Model(Parts):\n    def forward(self, x):\n        return self.relu(self.norm(x))\n"
 
 
@@ -378,63 +378,3 @@ def test_errors_point_at_the_users_line(tmp_path):
         fast(torch.randn(3, 5, 5))
     frames = [(entry.path.name, entry.lineno + 1) for entry in caught.traceback]
     assert ("model.py", 3) in frames
-
-
-def random_program(rng):
-    layers = [
-        "norm",
-        "norm",
-        "other",
-        "relu",
-        "silu",
-        "skip",
-        "drop",
-        "conv",
-        "conv",
-        "tail",
-        "prelu",
-    ]
-
-    def expression(depth):
-        roll = rng.random()
-        if depth == 0 or roll < 0.2:
-            return rng.choice("abc")
-        if roll < 0.75:
-            return f"self.{rng.choice(layers)}({expression(depth - 1)})"
-        return f"({expression(depth - 1)} + {expression(depth - 1)})"
-
-    def statements(count, depth):
-        for _ in range(count):
-            roll, name = rng.random(), rng.choice("abc")
-            if roll < 0.2 and depth:
-                heads = ["if self.training:", f"if {name}.sum() > 0:", "for _ in range(2):"]
-                heads += [heads[0] + "|else:"]
-                for head in rng.choice(heads).split("|"):
-                    yield head
-                    yield from (f"    {line}" for line in statements(rng.randint(1, 2), depth - 1))
-            elif roll < 0.25 and depth < 2:
-                yield f"return {expression(2)}"
-            else:
-                yield f"{name} {'+=' if roll < 0.4 else '='} {expression(rng.randint(1, 3))}"
-
-    lines = [*statements(rng.randint(2, 6), 2), f"return {expression(2)}"]
-    body = "".join(f"        {line}\n" for line in lines)
-    return f"class Model(Parts):\n    def forward(self, a, b, c):\n{body}"
-
-
-def test_random_programs(tmp_path):
-    fused = 0
-    for seed in range(400):
-        source = random_program(random.Random(seed))
-        plain, fast = twins(define(tmp_path / f"model{seed}.py", source)())
-        given = torch.randn(3, 3, 4, 5, dtype=torch.float64)
-        for training in (True, False):
-            results = []
-            for model in (plain, fast):
-                torch.manual_seed(seed)
-                inputs = given.clone()
-                with torch.no_grad():  # most of these programs overwrite what backward would need
-                    results.append((model.train(training)(*inputs), inputs, model.state_dict()))
-            torch.testing.assert_close(*results, msg=lambda text, code=source: f"{text}\n{code}")
-        fused += any(fusions(fast).values())
-    assert fused > 150

@@ -9,23 +9,32 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ridgeline import _torch, functional
-from ridgeline._library import load_module
+from ridgeline import functional
+from ridgeline._norm.options import GROUP, NOT_RUNNING, OPERANDS, Operands, Options, Running
+from ridgeline._torch import native
 
 OP = torch.ops.ridgeline.norm_tracking.default
+OPTIONS = Options(GROUP, 2, True, 1e-5, 1, 0.0)
 
 
-def arguments(x, weight=None, eps=1e-5):
-    return (x, weight, *[None] * 7, 0.0, 2, 2, True, eps, 1, 0.0, True)
+def directly(*operands):
+    """None if the call is left to the dispatcher."""
+    return native.run_norm(Operands(*operands), NOT_RUNNING, OPTIONS)
 
 
-def called_directly(*given):
-    """The results, and whether the dispatcher was spared."""
-    passed_on = []
-    call = load_module("torch", "ridgeline.direct").norm_tracking(
-        lambda *same: passed_on.append(same) or OP(*same)
-    )
-    return call(*given), not passed_on
+def by_the_op(*operands):
+    return OP(*Operands(*operands), *NOT_RUNNING, *OPTIONS, False)[0]
+
+
+def test_the_tables_of_arguments_follow_the_schemas():
+    def names(op):
+        return [argument.name for argument in op._schema.arguments]
+
+    operands, options = len(OPERANDS), len(Options._fields)
+    assert names(OP)[:operands] == list(OPERANDS)
+    assert len(names(OP)) == operands + len(Running._fields) + options + 1
+    assert names(OP)[-1 - options : -1] == list(Options._fields)
+    assert names(torch.ops.ridgeline.norm_grad.default)[1 : 1 + operands] == list(OPERANDS)
 
 
 @pytest.mark.parametrize(
@@ -43,11 +52,10 @@ def called_directly(*given):
 )
 def test_same_results_and_strides_as_the_op(device, view):
     x = view(torch.randn(3, 4, 6, device=device))
-    given = arguments(x, torch.nn.Parameter(torch.randn(x.shape[1], device=device)))
-    found, direct = called_directly(*given)
-    assert direct
-    torch.testing.assert_close(found, OP(*given), rtol=0, atol=0)
-    assert found[0].stride() == torch.empty_like(x).stride()
+    weight = torch.nn.Parameter(torch.randn(x.shape[1], device=device))
+    found = directly(x, weight)
+    torch.testing.assert_close(found, by_the_op(x, weight), rtol=0, atol=0)
+    assert found.stride() == torch.empty_like(x).stride()
 
 
 class Subclass(torch.Tensor):
@@ -67,37 +75,36 @@ class Subclass(torch.Tensor):
 def test_special_tensors_go_to_the_dispatcher(device, special, position):
     tensors = [torch.randn(shape, device=device) for shape in ((3, 4, 6), 4)]
     tensors[position] = special(tensors[position])
-    found, direct = called_directly(*arguments(*tensors))
-    assert not direct
-    torch.testing.assert_close(found, OP(*arguments(*tensors)), rtol=0, atol=0)
+    assert directly(*tensors) is None
+    found = functional.group_norm(tensors[0], 2, tensors[1], activation="relu")
+    torch.testing.assert_close(found, by_the_op(*tensors), rtol=0, atol=0)
+
+
+ONES = torch.ones(3, 4, 6)
 
 
 @pytest.mark.parametrize(
-    ("given", "error"),
+    ("arguments", "message"),
     [
-        (arguments(torch.ones(3, 4, 6), eps=None), RuntimeError),
-        (arguments(torch.ones(3, 4, 6), weight=2.0), RuntimeError),
-        (arguments(None), RuntimeError),
-        (arguments(torch.ones(3, 4, 6))[:-1], RuntimeError),
-        (arguments(torch.ones(3, 4).to_sparse()), NotImplementedError),
-        (arguments(torch.ones(3, 4).to_mkldnn()), NotImplementedError),
+        ({"input": None}, "input must be a Tensor, got NoneType"),
+        ({"input": ONES, "weight": 2.0}, "weight must be a Tensor, got float"),
+        ({"input": ONES, "eps": None}, "eps"),
+        ({"input": ONES.to_sparse()}, "input must be a dense tensor .* got torch.sparse_coo"),
+        ({"input": ONES.to_mkldnn()}, "input must be a dense tensor .* got torch._mkldnn"),
+        ({"input": ONES, "residual": ONES.to_mkldnn()}, "residual must be a dense tensor"),
     ],
-    ids=["no eps", "a number as weight", "no input", "too few", "sparse", "opaque"],
+    ids=["no input", "a number as weight", "no eps", "sparse", "opaque", "opaque residual"],
 )
-def test_errors_are_those_of_the_op(given, error, capfd):
-    with pytest.raises(error) as expected:
-        OP(*given)
-    was_quiet = not capfd.readouterr().err
-    with pytest.raises(error) as found:
-        called_directly(*given)
-    assert str(found.value) == str(expected.value)
-    assert (not capfd.readouterr().err) == was_quiet
+def test_a_wrong_type_gets_one_line(arguments, message, capfd):
+    with pytest.raises(TypeError, match=message) as raised:
+        functional.group_norm(num_groups=2, **arguments)
+    assert "\n" not in str(raised.value)
+    assert not capfd.readouterr().err
 
 
 def test_a_call_that_ran_out_of_memory_is_not_repeated():
-    call = load_module("torch", "ridgeline.direct").norm_tracking(pytest.fail)
-    with pytest.raises(RuntimeError, match="ridgeline: out of memory"):
-        call(*arguments(torch.ones(1).expand(2**28, 2, 2**28)))
+    with pytest.raises(torch.OutOfMemoryError, match="ridgeline: out of memory"):
+        directly(torch.ones(1).expand(2**28, 2, 2**28))
 
 
 def step(device):
@@ -136,20 +143,13 @@ def test_pytorchs_profiler_sees_both_passes(all_threads):
 
 
 def test_nothing_is_leaked(device):
-    x = torch.randn(3, 4, 6, device=device)
+    x = torch.randn(3, 4, 6, device=device, requires_grad=True)
     references = sys.getrefcount(x), x._use_count()
-    results, _ = called_directly(*arguments(x))
+    output = directly(x)
+    results = [output, output.grad_fn.saved_tensors[len(OPERANDS)]]
+    results += torch.autograd.grad(output, x, output.detach())
     memory = [StorageWeakRef(result.untyped_storage()) for result in results]
-    del results
+    del output, results
     gc.collect()
-    assert [each.expired() for each in memory] == [True, True]
+    assert [each.expired() for each in memory] == [True] * 3
     assert (sys.getrefcount(x), x._use_count()) == references
-
-
-def test_the_op_serves_where_pytorch_lacks_a_function(monkeypatch):
-    def load(*_):
-        raise AttributeError
-
-    assert _torch.direct_call("norm_tracking") is not OP
-    monkeypatch.setattr(_torch, "load_module", load)
-    assert _torch.direct_call("norm_tracking") is OP

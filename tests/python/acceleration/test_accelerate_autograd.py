@@ -1,0 +1,54 @@
+"""Accelerated layers keep autograd's rules and PyTorch's bookkeeping."""
+
+import pytest
+import torch
+from parts import Block, sequences
+from torch import nn
+
+from model_checks import assert_same_results, twins
+
+pytestmark = pytest.mark.usefixtures("runtime")
+
+
+def test_a_saved_tensor_may_be_overwritten_where_that_is_allowed(device):
+    x, gradients = sequences(device), []
+    for model in twins(nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU()), device):
+        with torch.autograd.graph.allow_mutation_on_saved_tensors():
+            given = (leaf := x.clone().requires_grad_()) * 2
+            loss = model(given).sin().sum()
+            given.add_(1).mul_(x)
+            gradients.append(torch.autograd.grad(loss, [leaf, *model.parameters()]))
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("buffer", ["running_mean", "running_var", "num_batches_tracked"])
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, nn.InstanceNorm1d])
+def test_backward_raises_after_a_buffer_is_written_where_pytorch_does(device, kind, buffer):
+    raised = []
+    for model in twins(nn.Sequential(kind(4, track_running_stats=True), nn.ReLU()), device):
+        scale = torch.ones((), dtype=torch.float64, device=device, requires_grad=True)
+        loss = (scale * getattr(model[0], buffer)).sum()
+        model(sequences(device))
+        try:
+            loss.backward()
+            raised.append(False)
+        except RuntimeError as error:
+            raised.append("modified by an inplace operation" in str(error))
+    assert raised[1] == raised[0]
+
+
+def test_batches_are_counted_without_running_statistics(device):
+    plain, fast = twins(Block(), device)
+    for model in (plain, fast):
+        model.norm.running_mean = model.norm.running_var = None
+    assert_same_results(plain, fast, sequences(device))
+    assert fast.norm.num_batches_tracked == 1
+
+
+def test_a_norm_has_run_when_a_later_layer_raises(device):
+    layers = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.Linear(3, 3))
+    models, x = twins(layers, device), sequences(device)
+    for model in models:
+        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+            model(x)
+    torch.testing.assert_close(*(model.state_dict() for model in models))

@@ -1,0 +1,57 @@
+"""Host time follows the number of Python frames, which a test can count exactly."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torchvision.models.resnet import BasicBlock, Bottleneck
+
+import ridgeline
+
+
+def frames(work):
+    names = []
+    work()
+    sys.setprofile(lambda frame, event, _: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            work()
+    finally:
+        sys.setprofile(None)
+    return len(names)
+
+
+def frames_per_unit(unit, device, step=True):
+    """The frames that these layers add to a model."""
+
+    def count(units):
+        model = nn.Sequential(*(layer for _ in range(units) for layer in unit())).to(device)
+        ridgeline.accelerate(model).train(step)
+        x = torch.randn(2, 16, 4, 4, device=device, requires_grad=step)
+        with torch.set_grad_enabled(step):
+            return frames(lambda: model(x).sum().backward() if step else model(x))
+
+    return count(3) - count(2)
+
+
+@pytest.mark.parametrize("step", [True, False])
+@pytest.mark.parametrize(
+    "norm",
+    [lambda: nn.BatchNorm2d(16), lambda: nn.InstanceNorm2d(16), lambda: nn.GroupNorm(4, 16)],
+    ids=["batch", "instance", "group"],
+)
+def test_a_fused_layer_enters_no_python_frame(device, norm, step):
+    assert frames_per_unit(lambda: [norm(), nn.ReLU()], device, step) == 0
+
+
+@pytest.mark.parametrize("block", [lambda: BasicBlock(16, 16), lambda: Bottleneck(16, 4)])
+def test_a_residual_block_enters_its_forward_and_its_convolutions(device, block):
+    convolutions = sum(isinstance(module, nn.Conv2d) for module in block().modules())
+    assert frames_per_unit(lambda: [block()], device) <= 5 + convolutions
+
+
+@pytest.mark.parametrize("form", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_weight_normed_layer(device, form):
+    assert frames_per_unit(lambda: [form(nn.Conv2d(16, 16, 1))], device) <= 11
