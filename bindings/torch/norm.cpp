@@ -1,11 +1,9 @@
 #include "norm.h"
 
-#include "realign.h"
-
 namespace ridgeline::pytorch {
 namespace {
 
-const Tensor& required(const MaybeTensor& tensor) {
+TensorRef required(const MaybeRef& tensor) {
   if (!tensor) throw std::invalid_argument("norm: the input and the statistics must be tensors");
   return *tensor;
 }
@@ -50,44 +48,37 @@ void run_stage(const Args& args, const NormOptions& options, const Exchange& exc
 }  // namespace
 
 Normalised forward(const Operands& operands, const Running& running, const NormOptions& options,
-                   bool save, const Exchange* exchange) {
-  if (is_misaligned(operands) || is_misaligned(running)) {
-    const Running copies = realigned(running);
-    Normalised result = forward(realigned(operands), copies, options, save, exchange);
-    for (std::size_t i = 0; i < running.size(); ++i) write_back(running[i], copies[i]);
-    return result;
-  }
+                   Keep keep, const Exchange* exchange) {
   const Viewer view{norm_name(options.kind)};
   NormForwardArgs args = forward_args(view, operands, running);
   const Device device = args.input.device;
 
-  Normalised result{allocate_like(required(operands[kInput])), {}};
-  args.output = view.write("output", result.output);
-  if (save) {
+  Normalised results;
+  auto& [output, statistics, mask] = results;
+  const TensorRef input = required(operands[kInput]);
+  args.output = view.write("output", keep == Keep::in_place ? input : output.emplace(allocate_like(input)));
+  if (keep == Keep::output_and_saved) {
     const NormSavedState state = norm_saved_state(args.input, args.residual.has_value(), options);
     const Dims& sizes = state.statistics_sizes;
-    const Tensor pair = allocate({2, sizes[0], sizes[1]}, state.statistics_dtype, device);
-    const TensorView statistics = view.write("statistics", pair);
-    args.mean = half_of(statistics, 0);
-    args.variance = half_of(statistics, 1);
-    result.saved.statistics = pair;
-    if (state.mask_bytes) result.saved.mask = allocate({*state.mask_bytes}, DType::uint8, device);
-    args.mask = view.write("mask", result.saved.mask);
+    const TensorView pair = view.write(
+        "statistics",
+        statistics.emplace(allocate({2, sizes[0], sizes[1]}, state.statistics_dtype, device)));
+    args.mean = half_of(pair, 0);
+    args.variance = half_of(pair, 1);
+    if (state.mask_bytes) mask = allocate({*state.mask_bytes}, DType::uint8, device);
+    args.mask = view.write("mask", mask);
   }
   if (exchange != nullptr) {
     run_stage(args, options, *exchange);
   } else {
     norm_forward(args, options, CallScope(device, norm_forward_workspace(args, options)).context());
   }
-  return result;
+  return results;
 }
 
-Operands backward(const Tensor& grad_output, const Operands& operands, const Saved& saved,
+Gradients backward(TensorRef grad_output, const Operands& operands, const Saved& saved,
                   const NormOptions& options, std::bitset<kOperands> wanted,
                   const Exchange* exchange) {
-  if (is_misaligned(grad_output) || is_misaligned(operands)) {
-    return backward(realigned(grad_output), realigned(operands), saved, options, wanted, exchange);
-  }
   const Viewer view{norm_name(options.kind)};
   const ConstTensorView pair = view.read("statistics", required(saved.statistics));
   auto args = with_operands<NormBackwardArgs>(view, operands);
@@ -97,7 +88,7 @@ Operands backward(const Tensor& grad_output, const Operands& operands, const Sav
   args.variance = half_of(pair, 1);
   const Device device = args.input.device;
 
-  Operands gradients;
+  Gradients gradients;
   const auto like_input = [&](Operand operand) {
     if (wanted[operand]) gradients[operand] = allocate_like(required(operands[kInput]));
     return view.write("gradient", gradients[operand]);

@@ -15,28 +15,30 @@ namespace ridgeline::pytorch {
 enum Operand : std::uint8_t { kInput, kWeight, kBias, kResidual, kInputBias, kSlope, kOperands };
 inline constexpr std::array<const char*, kOperands> kOperandNames{
     "input", "weight", "bias", "residual", "input_bias", "slope"};
-using Operands = std::array<MaybeTensor, kOperands>;
+using Operands = std::array<MaybeRef, kOperands>;
+using Gradients = std::array<MaybeTensor, kOperands>;
 
 /// The running statistics and their counter, which a forward pass may write.
 enum Tracked : std::uint8_t { kMean, kVariance, kBatches, kTracked };
-using Running = std::array<MaybeTensor, kTracked>;
+using Running = std::array<MaybeRef, kTracked>;
 
 /// What forward leaves for backward. The mask is there only if backward needs one.
 struct Saved {
-  MaybeTensor statistics, mask;
+  MaybeRef statistics, mask;
 };
 
-struct Normalised {
-  Tensor output;
-  Saved saved;
-};
+/// The output, and then what is saved.
+using Normalised = std::array<MaybeTensor, 3>;
+
+/// In place there is no output, and nothing is saved.
+enum class Keep : std::uint8_t { in_place, output, output_and_saved };
 
 /// With an `exchange`, each is one stage of synchronised batch norm.
 Normalised forward(const Operands& operands, const Running& running, const NormOptions& options,
-                   bool save, const Exchange* exchange = nullptr);
+                   Keep keep, const Exchange* exchange = nullptr);
 
 /// The slope's gradient is by channel, and in the statistics' dtype.
-Operands backward(const Tensor& grad_output, const Operands& operands, const Saved& saved,
+Gradients backward(TensorRef grad_output, const Operands& operands, const Saved& saved,
                   const NormOptions& options, std::bitset<kOperands> wanted,
                   const Exchange* exchange = nullptr);
 

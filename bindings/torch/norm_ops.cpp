@@ -19,13 +19,25 @@ class Stack {
     return torch::stable::detail::to<T>(*next_++);
   }
 
+  TensorRef take_tensor() { return kept_.emplace_back(realigned(take<Tensor>())); }
+
+  MaybeRef take_optional(bool written = false) {
+    const auto tensor = take<MaybeTensor>();
+    if (!tensor) return {};
+    const Tensor& aligned = kept_.emplace_back(realigned(*tensor));
+    if (written) written_.emplace_back(*tensor, aligned);
+    return aligned;
+  }
+
   Operands take_operands() {
-    Operands operands{take<Tensor>()};
-    for (int i = kInput + 1; i < kOperands; ++i) operands[i] = take<MaybeTensor>();
+    Operands operands{take_tensor()};
+    for (int i = kInput + 1; i < kOperands; ++i) operands[i] = take_optional();
     return operands;
   }
 
-  Running take_statistics() { return {take<MaybeTensor>(), take<MaybeTensor>()}; }
+  Running take_statistics() { return {take_optional(true), take_optional(true)}; }
+
+  Keep take_save() { return take<bool>() ? Keep::output_and_saved : Keep::output; }
 
   NormOptions take_options(double momentum = 0) {
     return {.kind = static_cast<NormKind>(take<int64_t>()),
@@ -39,6 +51,7 @@ class Stack {
 
   /// Returns those that are present, as a list.
   void give(std::span<const MaybeTensor> results) {
+    for (const auto& [original, aligned] : written_) write_back(original, aligned);
     std::vector<Tensor> list;
     for (const MaybeTensor& result : results) {
       if (result) list.push_back(*result);
@@ -46,13 +59,11 @@ class Stack {
     values_[0] = torch::stable::detail::from(list);
   }
 
-  void give(const Normalised& result) {
-    give(std::array{MaybeTensor(result.output), result.saved.statistics, result.saved.mask});
-  }
-
  private:
   StableIValue* values_;
   StableIValue* next_;
+  std::vector<Tensor> kept_;
+  std::vector<std::pair<Tensor, Tensor>> written_;
 };
 
 // With no momentum and no counter, nothing is written to the arguments.
@@ -60,15 +71,15 @@ void norm(Stack& stack, const Exchange* /*exchange*/) {
   const Operands operands = stack.take_operands();
   const Running running = stack.take_statistics();
   const NormOptions options = stack.take_options();
-  stack.give(forward(operands, running, options, stack.take<bool>()));
+  stack.give(forward(operands, running, options, stack.take_save()));
 }
 
 void norm_tracking(Stack& stack, const Exchange* exchange) {
   const Operands operands = stack.take_operands();
   Running running = stack.take_statistics();
-  running[kBatches] = stack.take<MaybeTensor>();
+  running[kBatches] = stack.take_optional(true);
   const NormOptions options = stack.take_options(stack.take<double>());
-  stack.give(forward(operands, running, options, stack.take<bool>(), exchange));
+  stack.give(forward(operands, running, options, stack.take_save(), exchange));
 }
 
 void check_norm(Stack& stack, const Exchange* /*exchange*/) {
@@ -78,9 +89,9 @@ void check_norm(Stack& stack, const Exchange* /*exchange*/) {
 }
 
 void norm_grad(Stack& stack, const Exchange* exchange) {
-  const auto grad_output = stack.take<Tensor>();
+  const TensorRef grad_output = stack.take_tensor();
   const Operands operands = stack.take_operands();
-  const Saved saved{stack.take<Tensor>(), stack.take<MaybeTensor>()};
+  const Saved saved{stack.take_tensor(), stack.take_optional()};
   const NormOptions options = stack.take_options();
   stack.give(backward(grad_output, operands, saved, options, stack.take<int64_t>(), exchange));
 }

@@ -34,30 +34,16 @@ template <class... Parts>
   throw std::invalid_argument(message.str());
 }
 
-std::int32_t dtype_code(const Tensor& tensor) {
-  std::int32_t code = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
-  return code;
-}
-
-Device device_of(const Tensor& tensor) {
-  return tensor.is_cuda() ? Device{DeviceType::cuda, tensor.get_device_index()} : Device{};
-}
-
-template <class Void, class GetData>
-BasicTensorView<Void> view_of(const Viewer& viewer, const char* name, const Tensor& tensor,
-                              const GetData& get_data) {
-  const auto* found = std::ranges::find(dtype_codes(), dtype_code(tensor));
-  if (found == dtype_codes().end()) {
-    refuse(viewer.op, name, viewer.dtypes, ", got ", tensor.scalar_type());
-  }
-  const Device device = device_of(tensor);
-  if (device.type == DeviceType::cpu && !tensor.is_cpu())
-    refuse(viewer.op, name, "on the CPU or a CUDA device");
-  const auto sizes = tensor.sizes();
-  const auto strides = tensor.strides();
-  return {get_data(), static_cast<DType>(found - dtype_codes().begin()),
-          Dims(sizes.begin(), sizes.end()), Dims(strides.begin(), strides.end()), device};
+template <class GetData>
+auto view_of(const Viewer& viewer, const char* name, TensorRef tensor, GetData get_data) {
+  const auto dtype = tensor.dtype();
+  if (!dtype) refuse(viewer.op, name, viewer.dtypes, ", got ", own(tensor).scalar_type());
+  const auto device = tensor.device();
+  if (!device) refuse(viewer.op, name, "on the CPU or a CUDA device");
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  auto* data = std::invoke(get_data, tensor);
+  return BasicTensorView<std::remove_pointer_t<decltype(data)>>{
+      data, *dtype, Dims(sizes.begin(), sizes.end()), Dims(strides.begin(), strides.end()), *device};
 }
 
 // The stable ABI reports only that an allocation failed.
@@ -85,7 +71,7 @@ Tensor with_huge_pages(Tensor fresh) {
   return fresh;
 }
 
-using Axes = std::span<const std::int64_t>;
+using Axes = TensorRef::Axes;
 
 Tensor allocate_strided(Axes sizes, Axes strides, std::int32_t dtype, Device device) {
   const bool cuda = device.type == DeviceType::cuda;
@@ -96,11 +82,11 @@ Tensor allocate_strided(Axes sizes, Axes strides, std::int32_t dtype, Device dev
     out_of_memory(std::accumulate(sizes.begin(), sizes.end(), aoti_torch_dtype_element_size(dtype),
                                   std::multiplies<>()));
   }
-  return with_huge_pages(Tensor(handle));
+  return cuda ? Tensor(handle) : with_huge_pages(Tensor(handle));
 }
 
 // Whether its axes, in some order, cover its memory once.
-bool is_dense(const Tensor& tensor) {
+bool is_dense(TensorRef tensor) {
   const Axes sizes = tensor.sizes(), strides = tensor.strides();
   const std::int64_t elements = tensor.numel();
   std::int64_t covered = 1;
@@ -123,20 +109,31 @@ class TorchThreads final : public ThreadPool {
 
 }  // namespace
 
-ConstTensorView Viewer::read(const char* name, const Tensor& tensor) const {
-  return view_of<const void>(*this, name, tensor, [&] { return tensor.const_data_ptr(); });
+std::optional<DType> TensorRef::dtype() const {
+  const auto* found = std::ranges::find(dtype_codes(), dtype_code());
+  if (found == dtype_codes().end()) return {};
+  return static_cast<DType>(found - dtype_codes().begin());
 }
 
-TensorView Viewer::write(const char* name, const Tensor& tensor) const {
-  return view_of<void>(*this, name, tensor, [&] { return tensor.mutable_data_ptr(); });
+std::optional<Device> TensorRef::device() const {
+  static const auto cpu = aoti_torch_device_type_cpu(), cuda = aoti_torch_device_type_cuda();
+  const auto type = ask(aoti_torch_get_device_type);
+  if (type == cuda) return Device{DeviceType::cuda, ask(aoti_torch_get_device_index)};
+  return type == cpu ? std::optional(Device{}) : std::nullopt;
 }
 
-std::optional<ConstTensorView> Viewer::read(const char* name, const MaybeTensor& tensor) const {
-  return tensor ? std::optional(read(name, *tensor)) : std::nullopt;
+Tensor own(TensorRef tensor) {
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(tensor.get(), &handle));
+  return Tensor(handle);
 }
 
-std::optional<TensorView> Viewer::write(const char* name, const MaybeTensor& tensor) const {
-  return tensor ? std::optional(write(name, *tensor)) : std::nullopt;
+ConstTensorView Viewer::read(const char* name, TensorRef tensor) const {
+  return view_of(*this, name, tensor, &TensorRef::data);
+}
+
+TensorView Viewer::write(const char* name, TensorRef tensor) const {
+  return view_of(*this, name, tensor, &TensorRef::mutable_data);
 }
 
 // Only CUDA builds of PyTorch have this function, so it cannot be linked.
@@ -155,16 +152,15 @@ Tensor allocate(const Dims& sizes, DType dtype, Device device) {
                           dtype_codes().at(static_cast<int>(dtype)), device);
 }
 
-Tensor allocate_like(const Tensor& tensor) {
+Tensor allocate_like(TensorRef tensor) {
   // `empty_like` gives a dense tensor's own strides too, but goes through the boxed dispatcher.
-  if (is_dense(tensor)) {
-    return allocate_strided(tensor.sizes(), tensor.strides(), dtype_code(tensor),
-                            device_of(tensor));
+  if (const auto device = tensor.device(); device && is_dense(tensor)) {
+    return allocate_strided(tensor.sizes(), tensor.strides(), tensor.dtype_code(), *device);
   }
   try {
-    return with_huge_pages(torch::stable::empty_like(tensor));
+    return with_huge_pages(torch::stable::empty_like(own(tensor)));
   } catch (const std::exception&) {
-    out_of_memory(tensor.numel() * tensor.element_size());
+    out_of_memory(tensor.numel() * aoti_torch_dtype_element_size(tensor.dtype_code()));
   }
 }
 

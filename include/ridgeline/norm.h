@@ -1,8 +1,9 @@
 // Instance, batch and group norm: activation(norm(input + input_bias) * weight + bias + residual).
 //
 // Tensors are shaped (N, C, spatial...) and their layout is read from their strides. Results must
-// not overlap other arguments. Bad arguments throw std::invalid_argument before anything is
-// written; CUDA failures throw std::runtime_error.
+// not overlap other arguments, except that `norm_forward`'s output may be its very input. Bad
+// arguments throw std::invalid_argument before anything is written; CUDA failures throw
+// std::runtime_error.
 #pragma once
 
 #include <cstddef>

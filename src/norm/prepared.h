@@ -91,8 +91,10 @@ class Prepared {
       scratch_ = workspace_.reserve(cpu_plan_.scratch_bytes);
     }
     const int64_t number = element_bytes(wide_dtype(problem.dtype));
-    partials_ = workspace_.reserve(problem.cells() * parts_ * stages_.numbers() * number);
-    summarised_ = stages_.merge || work == Work::apply;
+    // A small forward pass then needs no workspace, which saves its caller an allocation.
+    const int64_t parts_in_memory = kBackward || !merges_on_chip() ? parts_ : 0;
+    partials_ = workspace_.reserve(problem.cells() * parts_in_memory * stages_.numbers() * number);
+    summarised_ = (stages_.merge || work == Work::apply) && (kBackward || !args.variance);
     summaries_ = workspace_.reserve(summarised_ ? problem.statistics() * 2 * number : 0);
   }
 
@@ -123,6 +125,11 @@ class Prepared {
 
  private:
   bool on_gpu() const { return check_.device.type == DeviceType::cuda; }
+
+  bool merges_on_chip() const {
+    return on_gpu() && (plan_.strategy == Strategy::tile ||
+                        (plan_.strategy == Strategy::resident && plan_.resident.team == 1));
+  }
 
   void stage_tensors() {
     staging_.add(&args_.input, workspace_);

@@ -40,7 +40,7 @@ struct Tuning {
   int pipeline_min_steps = 8;
 
   int tile_batches = 4;
-  int block_batches = 8;  // one after another, over all waves of blocks
+  int block_batches = 2;  // one after another, over all waves of blocks
 };
 
 /// Reads a comma-separated list of a strategy and of `field=value` pairs, as in RIDGELINE_PLAN.

@@ -36,10 +36,10 @@ std::optional<bool> leads_to_norm(const Ahead& ahead);
 
 std::optional<bool> starts_with_norm(PyObject* layer) {
   if (layer == nullptr || layer == Py_None) return {};
-  const Rule rule = rule_of(layer);
-  if (rule.role == Role::sequence) return leads_to_norm({.layers = layer});
+  const Rule rule = likely_rule(layer);
+  if (rule->role == Role::sequence) return leads_to_norm({.layers = layer});
   if (is_transparent(layer, rule)) return {};
-  return rule.role == Role::norm;
+  return rule->role == Role::norm;
 }
 
 std::optional<bool> leads_to_norm(const Ahead& ahead) {
@@ -82,41 +82,48 @@ Ref step_in_python(const Waiting& waiting, PyObject* callee, const Ref& value, b
 
 Ref defer(const Waiting& waiting, const Module& norm, const Rule& rule, Ref value) {
   if (!is_pending(value)) value = waiting.add(value, Py_None);
-  python::set(value, "layer"_name, norm.object());
-  python::set(value, "rule"_name, rule.object);
-  python::for_each(rule["tail"_name], [&](PyObject* name) {
-    value = step(waiting, norm.get(name).get(), std::move(value), {});
-    return true;
-  });
+  set_field(value, Field::layer, norm.object());
+  set_field(value, Field::rule, rule.object());
+  for (Py_ssize_t i = 0; i < PyTuple_Size(rule->tail); ++i) {
+    value = step(waiting, Module(norm.object()).get(item(rule->tail, i)).get(), std::move(value), {});
+  }
   return value;
 }
 
-bool may_withhold_bias(const Module& layer, const Ref& input) {
-  PyObject* bias = layer.stored("bias"_name);
-  if (bias == nullptr || !is_plain_tensor(bias)) return false;
-  PyObject* weight = layer.stored("weight"_name);
-  return weight != nullptr && is_plain_tensor(weight) &&
-         get(bias, "dtype"_name).get() == get(weight, "dtype"_name).get() &&
-         python::to_integer(get(input, "ndim"_name).get()) ==
-             python::length(layer.get("kernel_size"_name)) + 2;
+// Whether the layer's output can wait for a norm. Python's `may_withhold_bias` says when.
+bool may_wait(PyObject* weight, PyObject* bias, const Ref& input) {
+  if (weight == nullptr || bias == nullptr || !is_plain_tensor(weight)) return false;
+  // With no bias it waits only so that the norm can overwrite it.
+  if (bias == Py_None) return !aoti_torch_grad_mode_is_enabled();
+  if (!is_plain_tensor(bias)) return false;
+  const Borrowed filters(weight);
+  return Borrowed(bias)->dtype_code() == filters->dtype_code() &&
+         Borrowed(input.get())->dim() == filters->dim();
 }
 
 Ref convolve(const Waiting& waiting, PyObject* callee, const Ref& input, const Ahead& ahead) {
   const auto to_norm = [&] { return leads_to_norm(ahead).value_or(false); };
   if (!is_plain_tensor(input.get())) return step_in_python(waiting, callee, input, to_norm());
   const Module layer(callee);
-  const bool withholds = may_withhold_bias(layer, input) && to_norm();
-  Ref output;
+  const auto find = [&](PyObject* name) {
+    PyObject* stored = layer.stored(name);
+    return stored != nullptr ? Ref::to(stored) : Ref();
+  };
+  Ref weight = find("weight"_name), bias = find("bias"_name), output;
+  const bool waits = may_wait(weight.get(), bias.get(), input) && to_norm();
   if (!layer.is_set("transposed"_name)) {
-    const Ref weight = layer.get("weight"_name);
-    const Ref bias = withholds ? python::none() : layer.get("bias"_name);
-    output = call_method(callee, names().convolve, input, weight, bias);
-  } else if (withholds) {
+    if (!weight) weight = get(callee, "weight"_name);
+    if (!bias) bias = get(callee, "bias"_name);
+    output = call_method(callee, names().convolve, input, weight, waits ? Py_None : bias.get());
+  } else if (waits) {
     output = call_method(python_side().pending, "convolve_without_bias"_name, callee, input);
   } else {
     output = call_method(callee, "forward"_name, input);
   }
-  return withholds ? waiting.add(output, layer.get("bias"_name).get()) : output;
+  if (!waits) return output;
+  Ref work = waiting.add(output, bias.get());
+  set_field(work, Field::owns_input, Py_True);
+  return work;
 }
 
 Ref why_not_fused(const Waiting& waiting, PyObject* callee) {
@@ -142,7 +149,7 @@ Ref call_rewritten(const Ref& method, PyObject* args, PyObject* kwargs, PyObject
 Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead) {
   value = current(std::move(value));
   const Rule rule = rule_of(callee);
-  if (rule.role == Role::sequence) return through(waiting, callee, std::move(value), ahead);
+  if (rule->role == Role::sequence) return through(waiting, callee, std::move(value), ahead);
   if (is_transparent(callee, rule) &&
       (is_pending(value) || python::is_instance(value.get(), names().tensor.get()))) {
     return value;
@@ -153,30 +160,23 @@ Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead
     value = current(std::move(value));
   }
 
-  if (rule.role == Role::parent) {
+  if (rule->role == Role::parent) {
     const Ref args = python::pack(callee, waiting.settle(value));
-    return call_rewritten(rule["eager"_name], args.get(), nullptr, waiting.list());
+    return call_rewritten(Ref::to(rule->eager), args.get(), nullptr, waiting.list());
   }
-  if (waiting.size() > (is_pending(value) ? 1 : 0)) {
-    if (rule.role == Role::unknown || rule.weight_normed) {
-      value = waiting.settle(value);
-      waiting.flush();
-    } else {
-      call_method(python_side().pending, "make_way"_name, waiting.list(), waiting.place(), callee,
-                  rule.object, value);
-    }
-  }
-  if (rule.role == Role::norm) {
+  waiting.make_way(callee, rule, value);
+  value = current(std::move(value));
+  if (rule->role == Role::norm) {
     const Module norm(callee);
-    const bool biased = is_pending(value);
-    const bool usual = surely_fits(norm, rule, (biased ? get(value, "input"_name) : value).get()) &&
-                       !(biased && is_true(rule["may_synchronise"_name].get()));
+    PyObject* input = is_pending(value) ? field_of(value, Field::input) : value.get();
+    const bool biased = is_pending(value) && field_of(value, Field::input_bias) != Py_None;
+    const bool usual = surely_fits(norm, rule, input) && !(biased && rule->may_synchronise);
     return usual ? defer(waiting, norm, rule, value)
                  : step_in_python(waiting, callee, value, false);
   }
   value = waiting.settle(value);
-  if (rule.role == Role::convolution) return convolve(waiting, callee, value, ahead);
-  return rule.role == Role::unknown ? python::call(callee, value)
+  if (rule->role == Role::convolution) return convolve(waiting, callee, value, ahead);
+  return rule->role == Role::unknown ? python::call(callee, value)
                                     : call_method(callee, "forward"_name, value);
 }
 
@@ -200,17 +200,17 @@ Ref run_method(const Ref& method, PyObject* args, PyObject* kwargs) {
 }  // namespace
 
 Ref enter(PyObject* /*self*/, Arguments arguments) {
-  const Rule rule = with_role(Ref::to(arguments[0]));
+  const Rule rule(Ref::to(arguments[0]));
   const Module module(arguments[1]);
   PyObject *args = arguments[2], *kwargs = arguments[3];
   if (in_compiled_code() || is_jit_tracing() || has_function_mode() ||
-      !guards_hold(rule["guards"_name], module, rule["name"_name].get())) {
+      !guards_hold(rule->guards, module, rule->name)) {
     return in_python("enter"_name, arguments);
   }
-  if (rule.role != Role::norm) {
-    const Ref method = rule["eager"_name];
+  if (rule->role != Role::norm) {
+    const Ref method = Ref::to(rule->eager);
     const Ref all(PySequence_Concat(python::pack(module.object()).get(), args));
-    if (rule.role == Role::unknown) return Ref(PyObject_Call(method.get(), all.get(), kwargs));
+    if (rule->role == Role::unknown) return Ref(PyObject_Call(method.get(), all.get(), kwargs));
     return run_method(method, all.get(), kwargs);
   }
   if (python::length(args) != 1 || is_true(kwargs) || !surely_fits(module, rule, item(args, 0))) {
@@ -266,7 +266,7 @@ Ref add(PyObject* /*self*/, Arguments arguments) {
   const Waiting waiting(arguments);
   const Ref left = current(Ref::to(arguments[2])), right = current(Ref::to(arguments[3]));
   const bool in_place = arguments[4] == Py_True;
-  if (is_pending_norm(left)) {
+  if (is_pending_norm(left) || (is_pending(left) && !is_pending(right))) {
     const Ref term = waiting.result_of(right, waiting.reason("SECOND_TERM"_name));
     if (waiting.absorb(left, term)) return left;
   } else if (!is_pending(left) && !is_pending(right)) {

@@ -1,6 +1,7 @@
 #include "internals.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace ridgeline::pytorch {
 namespace {
@@ -23,13 +24,16 @@ Ref find(std::string_view path) {
 // A variable of one of PyTorch's Python files, read afresh each time.
 class Variable {
  public:
-  Variable(const char* file, const char* name) : file_(find(file)), name_(python::intern(name)) {
-    value();
+  Variable(const char* file, const char* name) : globals_(get(find(file), "__dict__"_name)), name_(python::intern(name)) {
+    get(find(file), name_.get());
   }
-  Ref value() const { return get(file_, name_.get()); }
+  PyObject* value() const {
+    PyObject* value = python::entry(globals_.get(), name_.get());
+    return value != nullptr ? value : Py_None;
+  }
 
  private:
-  Ref file_, name_;
+  Ref globals_, name_;
 };
 
 Ref stock_getattr() {
@@ -46,10 +50,8 @@ struct Internals {
       .parameter = find("nn.Parameter"),
       .module = find("nn.Module"),
       .out_of_memory = find("OutOfMemoryError"),
-      .float32 = find("float32"),
-      .strided = find("strided"),
-      .floats = {find("float32"), find("float16"), find("bfloat16"), find("float64")},
       .stock_getattr = stock_getattr(),
+      .stock_getattribute = get(reinterpret_cast<PyObject*>(&PyBaseObject_Type), "__getattribute__"_name),
       .parameters = "_parameters"_name,
       .buffers = "_buffers"_name,
       .children = "_modules"_name,
@@ -63,6 +65,8 @@ struct Internals {
                                         {"nn.modules.module", "_global_backward_pre_hooks"}}};
   Variable is_profiling{"autograd.profiler", "_is_profiler_enabled"};
   Variable forward_mode_level{"autograd.forward_ad", "_current_level"};
+  Variable any_dispatch_mode{"utils._python_dispatch", "_is_in_torch_dispatch_mode"};
+  Ref is_autocasting = find("_C._is_any_autocast_enabled");
   Ref has_function_mode = find("_C._is_torch_function_mode_enabled");
   Ref count_dispatch_modes = find("_C._len_torch_dispatch_stack");
   Ref is_transforming = find("_C._are_functorch_transforms_active");
@@ -74,8 +78,7 @@ struct Internals {
   Ref saved_tensor_hooks = find("_C._autograd._top_saved_tensors_default_hooks");
   Ref has_storage = find("_C._has_storage");
   Ref increment_version = find("_C._increment_version");
-  // The stable ABI of 2.10 cannot turn Python's tensors into handles. Inductor uses these.
-  Ref to_handle = find("_C._aoti.unsafe_alloc_void_ptr_from_tensor");
+  // The stable ABI of 2.10 cannot turn handles into Python's tensors. Inductor uses this.
   Ref from_handles = find("_C._aoti.alloc_tensors_by_stealing_from_void_ptrs");
 };
 
@@ -86,43 +89,50 @@ bool asks(const Ref& function) { return is_true(call(function).get()); }
 
 }  // namespace
 
-void find_internals() { found = new Internals; }
+void find_internals() {
+  found = new Internals;
+  // `Borrowed` relies on a handle pointing at one word, which Python knows as `_cdata`.
+  const Ref sample = call(find("nn.Parameter"));
+  const Ref boxed = call(find("_C._aoti.unsafe_alloc_void_ptr_from_tensor"), sample);
+  const Tensor owned(&python::unbox<AtenTensorOpaque>(boxed.get()));
+  if (std::memcmp(owned.get(), Borrowed(sample.get())->get(), sizeof(void*)) != 0) {
+    PyErr_SetString(PyExc_AttributeError, "this PyTorch's tensor handles have another layout");
+    throw python::Raised{};
+  }
+}
 
 const Names& names() { return found->names; }
 
 bool has_global_hooks() {
   return std::ranges::any_of(found->global_hooks,
-                             [](const Variable& hooks) { return is_true(hooks.value().get()); });
+                             [](const Variable& hooks) { return is_true(hooks.value()); });
 }
 
 bool has_function_mode() { return asks(found->has_function_mode); }
 
 bool is_observed() {
   return has_function_mode() || asks(found->count_dispatch_modes) || asks(found->is_transforming) ||
-         is_true(found->is_profiling.value().get()) ||
-         python::to_integer(found->forward_mode_level.value().get()) >= 0;
+         is_true(found->is_profiling.value()) ||
+         python::to_integer(found->forward_mode_level.value()) >= 0;
 }
 
 bool is_jit_tracing() { return call(found->tracing_state).get() != Py_None; }
 
 bool is_tracing_before_dispatch() {
-  return is_true(call(found->includes_key, found->pre_dispatch).get());
+  return is_true(found->any_dispatch_mode.value()) && is_true(call(found->includes_key, found->pre_dispatch).get());
 }
 
 bool in_compiled_code() { return asks(found->frame_callback); }
 
 bool in_backward() { return python::to_integer(call(found->backward_id).get()) != -1; }
 
+bool is_autocasting() { return asks(found->is_autocasting); }
+
 Ref saved_tensor_hooks() { return call(found->saved_tensor_hooks, Py_True); }
 
 bool is_plain_tensor(PyObject* object) {
   const PyObject* type = python::type_of(object);
   return type == names().tensor.get() || type == names().parameter.get();
-}
-
-bool is_dense_tensor(PyObject* object) {
-  return is_plain_tensor(object) && get(object, "layout"_name).get() == names().strided.get() &&
-         !is_true(get(object, "is_nested"_name).get());
 }
 
 bool has_storage(PyObject* tensor) { return is_true(call(found->has_storage, tensor).get()); }
@@ -141,8 +151,11 @@ void save_for_backward(PyObject* ctx, const Ref& tensors) {
   python::set(ctx, "to_save"_name, tensors);
 }
 
-Tensor to_tensor(PyObject* object) {
-  return Tensor(&python::unbox<AtenTensorOpaque>(call(found->to_handle, object).get()));
+Borrowed::Borrowed(PyObject* tensor)
+    : object_(tensor), implementation_(PyLong_AsVoidPtr(get(tensor, "_cdata"_name).get())) {}
+
+bool Borrowed::is_dense() const {
+  return tensor_.is_strided() && !is_true(get(object_, "is_nested"_name).get());
 }
 
 Ref from_tensors(std::span<const MaybeTensor> tensors) {

@@ -15,10 +15,9 @@ using python::operator""_name;
 
 /// The classes that the eager path tests for, and the keys of a module's `__dict__`.
 struct Names {
-  Ref tensor, parameter, module, out_of_memory, float32, strided;
-  std::array<Ref, 4> floats;
+  Ref tensor, parameter, module, out_of_memory;
   /// `Module.__getattr__`, or None if it had been patched before the import.
-  Ref stock_getattr;
+  Ref stock_getattr, stock_getattribute;
   PyObject *parameters, *buffers, *children, *forward_pre_hooks, *compiled_call, *convolve;
   std::array<PyObject*, 3> other_hooks;
 };
@@ -35,11 +34,11 @@ bool is_jit_tracing();
 bool is_tracing_before_dispatch();
 bool in_compiled_code();
 bool in_backward();
+bool is_autocasting();
 Ref saved_tensor_hooks();
 
-/// A Tensor or a Parameter, and no subclass. The second also has strides.
+/// A Tensor or a Parameter, and no subclass.
 bool is_plain_tensor(PyObject* object);
-bool is_dense_tensor(PyObject* object);
 bool has_storage(PyObject* tensor);
 bool has_gradient_hooks(PyObject* tensor);
 std::int64_t version_of(PyObject* tensor);
@@ -47,7 +46,26 @@ std::int64_t version_of(PyObject* tensor);
 void mark_written(const Ref& tensors);
 void save_for_backward(PyObject* ctx, const Ref& tensors);
 
-Tensor to_tensor(PyObject* object);
+/// One of Python's plain tensors as the stable ABI sees it, for as long as both objects live.
+class Borrowed {
+ public:
+  explicit Borrowed(PyObject* tensor);
+  Borrowed(const Borrowed&) = delete;
+  Borrowed& operator=(const Borrowed&) = delete;
+  ~Borrowed() = default;
+
+  const TensorRef& operator*() const { return tensor_; }
+  const TensorRef* operator->() const { return &tensor_; }
+
+  /// Whether it has sizes and strides.
+  bool is_dense() const;
+
+ private:
+  PyObject* object_;
+  void* implementation_;
+  TensorRef tensor_{reinterpret_cast<AtenTensorHandle>(&implementation_)};
+};
+
 /// A list, with None for those that are absent.
 Ref from_tensors(std::span<const MaybeTensor> tensors);
 

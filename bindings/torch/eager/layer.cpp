@@ -1,20 +1,23 @@
 #include "layer.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "norm_call.h"
 
 namespace ridgeline::pytorch {
 namespace {
 
-using python::call_method;
 using python::get;
-using python::is_true;
-using python::item;
 using python::to_integer;
 
-NormKind kind_of(const Rule& rule) {
-  return static_cast<NormKind>(to_integer(rule["code"_name].get()));
+NormKind kind_of(const Rule& rule) { return static_cast<NormKind>(rule->code); }
+
+// Negative if the layer has none.
+std::int64_t channels_of(const Module& layer, const Rule& rule) {
+  PyObject* count =
+      layer.own(kind_of(rule) == NormKind::group ? "num_channels"_name : "num_features"_name);
+  return count != nullptr && PyLong_Check(count) ? to_integer(count) : -1;
 }
 
 bool read_number(const Module& layer, PyObject* name, double& number) {
@@ -36,7 +39,7 @@ bool read_statistics(const Module& layer, const Rule& rule, NormCall& call) {
   const bool training = layer.is_set("training"_name);
   const bool tracks = layer.is_set("track_running_stats"_name);
   const bool batch = options.kind == NormKind::batch;
-  if (training && is_true(rule["may_synchronise"_name].get())) return false;
+  if (training && rule->may_synchronise) return false;
   if (batch && training && !tracks) return true;
   if (!read_tensor(layer, "running_mean"_name, call.running[kMean]) ||
       !read_tensor(layer, "running_var"_name, call.running[kVariance])) {
@@ -49,10 +52,9 @@ bool read_statistics(const Module& layer, const Rule& rule, NormCall& call) {
 }
 
 // Null unless it is one of the two usual ones.
-PyObject* layout_of(const Ref& input) {
-  if (is_true(call_method(input, "is_contiguous"_name).get())) return "channels-first"_name;
-  const Tensor tensor = to_tensor(input.get());
-  const auto sizes = tensor.sizes(), strides = tensor.strides();
+PyObject* layout_of(TensorRef input) {
+  if (input.is_contiguous()) return "channels-first"_name;
+  const auto sizes = input.sizes(), strides = input.strides();
   if (sizes.size() < 3 || strides[1] != 1) return nullptr;
   std::int64_t faster = 0;
   for (std::size_t axis = sizes.size(); axis-- > 0;) {
@@ -66,35 +68,36 @@ PyObject* layout_of(const Ref& input) {
 }  // namespace
 
 bool surely_fits(const Module& layer, const Rule& rule, PyObject* input) {
-  if (!is_dense_tensor(input) || layer.own("activation"_name) != Py_None ||
+  PyObject* weight = layer.stored("weight"_name);
+  if (!is_plain_tensor(input) || layer.own("activation"_name) != Py_None || weight == nullptr ||
       layer.stored("bias"_name) == nullptr) {
     return false;
   }
-  const NormKind kind = kind_of(rule);
-  const Ref shape = get(input, "shape"_name), ranks = rule["ranks"_name];
-  const Py_ssize_t rank = python::length(shape);
-  PyObject* channels =
-      layer.own(kind == NormKind::group ? "num_channels"_name : "num_features"_name);
-  if (rank < to_integer(item(ranks, 0)) || rank > to_integer(item(ranks, 1)) ||
-      channels == nullptr || !python::equal(item(shape, 1), channels)) {
+  const Borrowed x(input);
+  if (!x.is_dense()) return false;
+  const auto sizes = x->sizes();
+  if (sizes.size() < std::max<std::size_t>(rule->least_rank, 2) || sizes.size() > rule->most_rank ||
+      sizes[1] != channels_of(layer, rule)) {
     return false;
   }
-  std::int64_t values = kind == NormKind::batch ? to_integer(item(shape, 0)) : 1;
-  for (Py_ssize_t axis = 2; axis < rank; ++axis) values *= to_integer(item(shape, axis));
-  if (values == 1) return false;
+  const std::int64_t samples = kind_of(rule) == NormKind::batch ? sizes[0] : 1;
+  const auto dtype = x->dtype();
+  if (std::reduce(sizes.begin() + 2, sizes.end(), samples, std::multiplies<>()) == 1 || !dtype ||
+      *dtype > DType::float64 || !x->device()) {
+    return false;
+  }
+  if (weight == Py_None || !is_plain_tensor(weight)) return weight == Py_None;
+  const Borrowed w(weight);
+  return (w->dtype() == dtype || w->dtype() == DType::float32) && w->device() == x->device();
+}
 
-  const Ref dtype = get(input, "dtype"_name);
-  PyObject* weight = layer.stored("weight"_name);
-  const auto is_dtype = [&](const Ref& other) { return other.get() == dtype.get(); };
-  if (weight == nullptr || std::ranges::none_of(names().floats, is_dtype)) return false;
-  const bool on_gpu = is_true(get(input, "is_cuda"_name).get());
-  if (!on_gpu && !is_true(get(input, "is_cpu"_name).get())) return false;
-  if (weight == Py_None) return true;
-  if (!is_plain_tensor(weight)) return false;
-  const Ref weight_dtype = get(weight, "dtype"_name);
-  return (is_dtype(weight_dtype) || weight_dtype.get() == names().float32.get()) &&
-         python::equal(call_method(weight, "get_device"_name),
-                       call_method(input, "get_device"_name));
+bool is_surely_no_statistic(PyObject* tensor, const Module& layer, const Rule& rule) {
+  if (tensor == Py_None || kind_of(rule) == NormKind::group) return true;
+  if (!is_plain_tensor(tensor)) return false;
+  const Borrowed x(tensor);
+  const std::int64_t channels = channels_of(layer, rule);
+  return x.is_dense() && channels >= 0 && x->numel() > channels &&
+         std::ranges::count(x->strides(), 0) == 0;
 }
 
 Ref try_layer(const Module& layer, const Rule& rule, const LayerInputs& inputs,
@@ -106,12 +109,13 @@ Ref try_layer(const Module& layer, const Rule& rule, const LayerInputs& inputs,
       .options = {.kind = kind_of(rule),
                   .momentum = 0,
                   .activation = fusion.activation,
-                  .negative_slope = fusion.negative_slope}};
+                  .negative_slope = fusion.negative_slope},
+      .owns_input = inputs.owns_input};
   const bool grouped = call.options.kind == NormKind::group;
   if (grouped) call.options.num_groups = to_integer(layer.get("num_groups"_name).get());
   const bool biased = inputs.input_bias.get() != Py_None;
   const Ref bias_axes = biased ? get(inputs.input_bias, "ndim"_name) : python::from_integer(0);
-  PyObject* layout = layout_of(inputs.input);
+  PyObject* layout = layout_of(*Borrowed(inputs.input.get()));
   if (layout == nullptr || !read_number(layer, "eps"_name, call.options.eps) ||
       !read_tensor(layer, "weight"_name, call.operands[kWeight]) ||
       !read_tensor(layer, "bias"_name, call.operands[kBias]) ||

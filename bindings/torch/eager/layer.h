@@ -8,9 +8,13 @@ namespace ridgeline::pytorch {
 /// True proves that the layer takes this input. After false, Python decides.
 bool surely_fits(const Module& layer, const Rule& rule, PyObject* input);
 
-/// What the layer is called with. The last two may be None.
+/// True proves that the tensor, or None, is no view of the layer's running statistics.
+bool is_surely_no_statistic(PyObject* tensor, const Module& layer, const Rule& rule);
+
+/// What the layer is called with. The bias and the residual may be None.
 struct LayerInputs {
   Ref input, input_bias, residual;
+  bool owns_input;
 };
 
 /// Notes the call for `explain`, with `reason` if nothing more was fused. Returns null, with

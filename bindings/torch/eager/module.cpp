@@ -6,31 +6,29 @@ namespace ridgeline::pytorch {
 
 using python::entry;
 
-// Asking the class would raise for a name that it lacks, which takes ten times as long.
-PyObject* class_attribute(PyObject* object, PyObject* name) {
-  const Ref bases = python::get(python::type_of(object), "__mro__"_name);
-  for (Py_ssize_t i = 0, count = PyTuple_Size(bases.get()); i < count; ++i) {
-    PyObject* base = python::item(bases, i);
-    if (base == reinterpret_cast<PyObject*>(&PyBaseObject_Type)) break;
-    if ((PyType_GetFlags(reinterpret_cast<PyTypeObject*>(base)) & Py_TPFLAGS_HEAPTYPE) == 0) {
-      if (PyObject_HasAttr(base, name) != 0) return base;  // a built-in's own: no plain value
-    } else if (PyObject* value = entry(Ref(PyObject_GenericGetDict(base, nullptr)).get(), name)) {
-      return value;
-    }
-  }
-  return nullptr;
-}
-
-bool Module::has_stock_lookup() const {
-  static const Ref generic =
-      python::get(reinterpret_cast<PyObject*>(&PyBaseObject_Type), "__getattribute__"_name);
+std::span<PyObject* const> Module::class_dicts() const {
+  if (classes_) return {class_dicts_.data(), *classes_};
+  classes_ = 0;
   PyObject* type = python::type_of(object_);
-  return python::get(type, "__getattr__"_name).get() == names().stock_getattr.get() &&
-         python::get(type, "__getattribute__"_name).get() == generic.get();
+  const Ref bases = python::get(type, "__mro__"_name);
+  const std::size_t count = PyTuple_Size(bases.get()) - 1;  // the last is `object`
+  if (count > class_dicts_.size() ||
+      python::get(type, "__getattr__"_name).get() != names().stock_getattr.get() ||
+      python::get(type, "__getattribute__"_name).get() != names().stock_getattribute.get()) {
+    return {};
+  }
+  for (std::size_t i = 0; i < count; ++i) {
+    PyObject* base = python::item(bases, static_cast<Py_ssize_t>(i));
+    if (!PyType_HasFeature(reinterpret_cast<PyTypeObject*>(base), Py_TPFLAGS_HEAPTYPE)) return {};
+    class_dicts_.at(i) = Ref(PyObject_GenericGetDict(base, nullptr)).get();
+  }
+  return {class_dicts_.data(), classes_.emplace(count)};
 }
 
 PyObject* Module::stored(PyObject* name) const {
-  if (class_attribute(object_, name) != nullptr || !has_stock_lookup()) return nullptr;
+  // Asking the class would raise for a name that it lacks, which takes ten times as long.
+  const auto has_name = [&](PyObject* dict) { return entry(dict, name) != nullptr; };
+  if (class_dicts().empty() || std::ranges::any_of(class_dicts(), has_name)) return nullptr;
   if (PyObject* value = own(name)) return value;
   for (PyObject* key : {names().parameters, names().buffers, names().children}) {
     PyObject* registry = own(key);
@@ -43,7 +41,7 @@ PyObject* Module::stored(PyObject* name) const {
 bool Module::is_hooked(PyObject* harmless) const {
   const auto has_any = [&](PyObject* key) {
     PyObject* hooks = own(key);
-    return hooks == nullptr || python::is_true(hooks);
+    return hooks == nullptr || !PyDict_Check(hooks) || PyDict_Size(hooks) > 0;
   };
   if (std::ranges::any_of(names().other_hooks, has_any) || has_global_hooks()) return true;
   if (!has_any(names().forward_pre_hooks)) return false;

@@ -5,13 +5,11 @@
 
 namespace ridgeline::pytorch {
 
-/// What the object's class or a base has under a name, as it stands there. Borrowed, or null.
-PyObject* class_attribute(PyObject* object, PyObject* name);
-
 inline bool is_module(PyObject* object) {
   return python::is_instance(object, names().module.get());
 }
 
+/// It remembers the module's classes, so it must not be kept while the user's code runs.
 class Module {
  public:
   explicit Module(PyObject* object)
@@ -32,16 +30,23 @@ class Module {
     return value != nullptr ? Ref::to(value) : python::get(object_, name);
   }
 
-  bool is_set(PyObject* name) const { return python::is_true(get(name).get()); }
+  /// For a setting such as `training`.
+  bool is_set(PyObject* name) const {
+    PyObject* value = own(name);
+    return python::is_true(value != nullptr ? value : get(name).get());
+  }
 
   /// Forward pre-hooks of the class `harmless` do not count.
   bool is_hooked(PyObject* harmless = nullptr) const;
 
  private:
-  bool has_stock_lookup() const;
+  // The dicts of the class and its bases. Empty unless attributes are looked up in the stock way.
+  std::span<PyObject* const> class_dicts() const;
 
   PyObject* object_;
   Ref own_;
+  mutable std::array<PyObject*, 16> class_dicts_;
+  mutable std::optional<std::size_t> classes_;
 };
 
 }  // namespace ridgeline::pytorch

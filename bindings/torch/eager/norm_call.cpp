@@ -37,22 +37,32 @@ Ref from_options(const NormOptions& options) {
                       python::from_real(options.negative_slope));
 }
 
-// False for a tensor whose memory does not hold its values as they are. The kernels would refuse
-// most of those too, but PyTorch then logs a stack trace.
-bool convert(PyObject* object, MaybeTensor& tensor) {
-  if (object == Py_None) return true;
-  if (!is_dense_tensor(object) || is_true(python::call_method(object, "is_neg"_name).get())) {
-    return false;
-  }
-  tensor.emplace(to_tensor(object));
-  return true;
-}
-
+// Python's tensors for one pass, some of which may be None.
 template <std::size_t N>
-bool convert_all(const std::array<Ref, N>& objects, std::array<MaybeTensor, N>& tensors) {
-  return std::ranges::equal(objects, tensors, [](const Ref& object, MaybeTensor& tensor) {
-    return convert(object.get(), tensor);
-  });
+class Tensors {
+ public:
+  explicit Tensors(const std::array<Ref, N>& objects) {
+    for (std::size_t i = 0; i < N && usable_; ++i) {
+      PyObject* object = objects[i].get();
+      if (object == Py_None) continue;
+      usable_ = is_plain_tensor(object) && refs_[i].emplace(*borrowed_[i].emplace(object)).is_strided() &&
+                !is_true(python::call_method(object, "is_neg"_name).get());
+    }
+  }
+
+  // False if one's memory does not hold its values as they are. The kernels would refuse most of
+  // those too, but PyTorch then logs a stack trace.
+  explicit operator bool() const { return usable_; }
+  const std::array<MaybeRef, N>& operator*() const { return refs_; }
+
+ private:
+  std::array<std::optional<Borrowed>, N> borrowed_;
+  std::array<MaybeRef, N> refs_;
+  bool usable_ = true;
+};
+
+bool is_dense_tensor(const Ref& object) {
+  return is_plain_tensor(object.get()) && Borrowed(object.get()).is_dense();
 }
 
 template <std::size_t N>
@@ -95,15 +105,12 @@ Ref try_gradients(PyObject* ctx, PyObject* grad, const Ref& saved_tensors) {
       is_tracing_before_dispatch() || !is_plain_tensor(grad) || !has_storage(grad)) {
     return {};
   }
-  MaybeTensor grad_output;
-  Operands operands;
-  Saved saved;
-  if (!convert(grad, grad_output) || !grad_output ||
-      !convert_all(first_items<kOperands>(saved_tensors.get()), operands) ||
-      !convert(item(saved_tensors, kOperands), saved.statistics) ||
-      !convert(item(saved_tensors, kOperands + 1), saved.mask)) {
-    return {};
-  }
+  const Tensors operands(first_items<kOperands>(saved_tensors.get()));
+  const Tensors others(std::array{Ref::to(grad), Ref::to(item(saved_tensors, kOperands)),
+                                  Ref::to(item(saved_tensors, kOperands + 1))});
+  const MaybeRef& grad_output = (*others)[0];
+  const Saved saved{(*others)[1], (*others)[2]};
+  if (!operands || !others || !grad_output) return {};
   if (saved.mask && !python::equal(python::call_method(item(saved_tensors, kInput), "stride"_name),
                                    get(ctx, "strides"_name))) {
     return {};
@@ -117,7 +124,7 @@ Ref try_gradients(PyObject* ctx, PyObject* grad, const Ref& saved_tensors) {
   if (passes_grad_on) wanted.reset(kResidual);
 
   const auto found =
-      attempt([&] { return backward(*grad_output, operands, saved, options, wanted); });
+      attempt([&] { return backward(*grad_output, *operands, saved, options, wanted); });
   if (!found) return {};
   const Ref gradients = from_tensors(*found);
   if (passes_grad_on) PyList_SetItem(gradients.get(), kResidual, Ref::to(grad).release());
@@ -141,19 +148,19 @@ bool needs_grad(std::span<const Ref> tensors) {
 }  // namespace
 
 Ref try_norm(const NormCall& call) {
-  Operands operands;
-  Running running;
-  if (is_observed() || !convert_all(call.operands, operands) ||
-      !convert_all(call.running, running) || (running[kBatches] && !running[kMean])) {
+  const Tensors operands(call.operands);
+  const Tensors running(call.running);
+  if (is_observed() || !operands || !running || ((*running)[kBatches] && !(*running)[kMean])) {
     return {};
   }
   const bool save = needs_grad(call.operands);
-  const auto done = attempt([&] { return forward(operands, running, call.options, save); });
+  const Keep keep = save ? Keep::output_and_saved : call.owns_input ? Keep::in_place : Keep::output;
+  const auto done = attempt([&] { return forward(*operands, *running, call.options, keep); });
   if (!done) return {};
   mark_running_written(call);
+  if (keep == Keep::in_place) return call.operands[kInput];
 
-  const std::array tensors{MaybeTensor(done->output), done->saved.statistics, done->saved.mask};
-  const Ref list = from_tensors(std::span(tensors).first(save ? tensors.size() : 1));
+  const Ref list = from_tensors(std::span(*done).first(save ? done->size() : 1));
   PyObject* output = PyList_GetItem(list.get(), 0);
   if (!save) return Ref::to(output);
   Results results{call, output, PyList_GetItem(list.get(), 1), PyList_GetItem(list.get(), 2)};
@@ -172,7 +179,11 @@ Ref run_norm(PyObject* /*self*/, Arguments arguments) {
     PyErr_Clear();
     return python::none();
   }
-  const Ref output = is_jit_tracing() || is_tracing_before_dispatch() ? Ref() : try_norm(call);
+  const Ref& residual = call.operands[kResidual];
+  const bool usual = is_dense_tensor(call.operands[kInput]) &&
+                     (residual.get() == Py_None || is_dense_tensor(residual)) &&
+                     !is_jit_tracing() && !is_tracing_before_dispatch();
+  const Ref output = usual ? try_norm(call) : Ref();
   return output ? output : python::none();
 }
 

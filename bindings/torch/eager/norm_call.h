@@ -12,6 +12,8 @@ struct NormCall {
   std::array<Ref, kOperands> operands;
   std::array<Ref, kTracked> running;
   NormOptions options;
+  /// Nothing else can see the input's memory, so it may become the output.
+  bool owns_input = false;
 };
 
 /// Null, with nothing written, if Python must take the call. The caller rules out tracers.

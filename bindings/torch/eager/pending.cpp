@@ -1,5 +1,7 @@
 #include "pending.h"
 
+#include <algorithm>
+
 #include "layer.h"
 
 namespace ridgeline::pytorch {
@@ -7,7 +9,6 @@ namespace {
 
 using python::call_method;
 using python::get;
-using python::set;
 
 const PythonSide* bound = nullptr;
 
@@ -17,20 +18,92 @@ Ref to_python(const Fusion& fusion) {
                      python::from_real(fusion.negative_slope), fusion.slope);
 }
 
+PyObject*& slot_of(const Ref& work, Field field) {
+  const Py_ssize_t offset = bound->fields[static_cast<int>(field)].offset;
+  return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(work.get()) + offset);
+}
+
+bool has_same_type(TensorRef first, TensorRef second) {
+  return first.dtype_code() == second.dtype_code() && first.device() &&
+         first.device() == second.device();
+}
+
+// The usual case of `obstacle_to` in Python. After false, that decides.
+bool surely_takes(const Ref& work, const Fusion& fusion) {
+  if (fusion.activation == Activation::relu || fusion.activation == Activation::leaky_relu) {
+    return true;
+  }
+  if (field_of(work, Field::residual) != Py_None) return false;
+  if (fusion.slope.get() == Py_None) return true;
+  if (!is_plain_tensor(field_of(work, Field::input)) || is_autocasting()) return false;
+  const Borrowed input(field_of(work, Field::input)), slope(fusion.slope.get());
+  return has_same_type(*input, *slope) && slope->dim() <= 1 &&
+         (slope->numel() == 1 || slope->numel() == input->sizes()[1]);
+}
+
+bool share_a_buffer(const Module& first, const Module& second) {
+  const auto buffers = [](const Module& module) {
+    return call_method(module.get(names().buffers), "values"_name);
+  };
+  bool shared = false;
+  python::for_each(buffers(first), [&](PyObject* own) {
+    python::for_each(buffers(second), [&](PyObject* other) {
+      shared = own != Py_None && own == other;
+      return !shared;
+    });
+    return !shared;
+  });
+  return shared;
+}
+
+// The usual cases of `make_way` in Python. After false, that decides.
+bool surely_overtakes(PyObject* callee, const Rule& rule, PyObject* input, const Ref& work) {
+  const Module module(callee);
+  const bool normalises = rule->role == Role::norm;
+  if (normalises) {
+    const auto is_apart = [&](Field field) {
+      return is_surely_no_statistic(field_of(work, field), module, rule);
+    };
+    if (rule->may_synchronise || !surely_fits(module, rule, input) || !is_apart(Field::input) ||
+        !is_apart(Field::residual)) {
+      return false;
+    }
+  } else {
+    PyObject* in_place = module.own("inplace"_name);
+    const bool reads = rule->role == Role::convolution || rule->role == Role::reader ||
+                       (rule->role == Role::activation && (in_place == nullptr || in_place == Py_False));
+    if (!reads || python::type_of(callee) != rule->owner || !is_plain_tensor(input) ||
+        !Borrowed(input).is_dense()) {
+      return false;
+    }
+  }
+  if (!is_pending_norm(work)) return true;
+  const Module layer(field_of(work, Field::layer));
+  return is_surely_no_statistic(input, layer, Rule(Ref::to(field_of(work, Field::rule)))) &&
+         !(normalises && share_a_buffer(module, layer));
+}
+
 }  // namespace
 
 Ref bind_chain(PyObject* /*self*/, Arguments arguments) {
-  bound = new PythonSide{Ref::to(arguments[0]), Ref::to(arguments[1]), Ref::to(arguments[2]),
-                         get(arguments[1], "Pending"_name)};
+  const Ref type = get(arguments[1], "Pending"_name);
+  void* fields = PyType_GetSlot(reinterpret_cast<PyTypeObject*>(type.get()), Py_tp_members);
+  bound = new PythonSide{Ref::to(arguments[0]), Ref::to(arguments[1]), Ref::to(arguments[2]), type,
+                         static_cast<const PyMemberDef*>(fields)};
   return python::none();
 }
 
 const PythonSide& python_side() { return *bound; }
 
+PyObject* field_of(const Ref& work, Field field) { return slot_of(work, field); }
+
+void set_field(const Ref& work, Field field, PyObject* value) {
+  Py_XDECREF(std::exchange(slot_of(work, field), Py_NewRef(value)));
+}
+
 Ref current(Ref value) {
-  if (!is_pending(value)) return value;
-  Ref result = get(value, "result"_name);
-  return result.get() == Py_None ? value : result;
+  const bool done = is_pending(value) && field_of(value, Field::result) != Py_None;
+  return done ? Ref::to(field_of(value, Field::result)) : std::move(value);
 }
 
 Ref Waiting::reason(PyObject* name, PyObject* subject) const {
@@ -39,10 +112,11 @@ Ref Waiting::reason(PyObject* name, PyObject* subject) const {
 
 Ref Waiting::add(const Ref& input, PyObject* input_bias) const {
   Ref work(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(bound->pending_class.get()), 0));
-  set(work, "input"_name, input);
-  set(work, "input_bias"_name, input_bias);
-  for (PyObject* field : {"layer"_name, "rule"_name, "residual"_name, "result"_name}) {
-    set(work, field, Py_None);
+  set_field(work, Field::input, input.get());
+  set_field(work, Field::input_bias, input_bias);
+  set_field(work, Field::owns_input, Py_False);
+  for (const Field field : {Field::layer, Field::residual, Field::result, Field::rule}) {
+    set_field(work, field, Py_None);
   }
   python::checked(PyList_Append(list_, work.get()));
   return work;
@@ -50,25 +124,30 @@ Ref Waiting::add(const Ref& input, PyObject* input_bias) const {
 
 Ref Waiting::finish(const Ref& work, const Ref& reason, const Fusion& fusion) const {
   python::checked(PySequence_DelItem(list_, PySequence_Index(list_, work.get())));
-  if (const Ref layer = get(work, "layer"_name); layer.get() != Py_None) {
-    const LayerInputs inputs{get(work, "input"_name), get(work, "input_bias"_name),
-                             get(work, "residual"_name)};
-    const Rule rule{get(work, "rule"_name), Role::norm};
-    if (Ref output = try_layer(Module(layer.get()), rule, inputs, fusion, reason.get())) {
-      for (PyObject* field : {"input"_name, "input_bias"_name, "residual"_name}) {
-        set(work, field, Py_None);
-      }
-      return output;
-    }
+  const auto read = [&](Field field) { return Ref::to(field_of(work, field)); };
+  const LayerInputs inputs{read(Field::input), read(Field::input_bias), read(Field::residual),
+                           field_of(work, Field::owns_input) == Py_True};
+  Ref output;
+  if (is_pending_norm(work)) {
+    const Module layer(field_of(work, Field::layer));
+    output = try_layer(layer, Rule(read(Field::rule)), inputs, fusion, reason.get());
+  } else if (inputs.input_bias.get() == Py_None) {
+    output = inputs.input;
   }
-  return call_method(bound->pending, "finish"_name, list_, work, reason, to_python(fusion));
+  if (!output) {
+    return call_method(bound->pending, "finish"_name, list_, work, reason, to_python(fusion));
+  }
+  for (const Field field : {Field::input, Field::input_bias, Field::residual}) {
+    set_field(work, field, Py_None);
+  }
+  return output;
 }
 
 Ref Waiting::result_of(const Ref& value, const Ref& reason) const {
   Ref result = current(value);
   if (!is_pending(result)) return result;
   result = finish(value, reason, {});
-  set(value, "result"_name, result);
+  set_field(value, Field::result, result.get());
   return result;
 }
 
@@ -81,9 +160,7 @@ Ref Waiting::settle(const Ref& value) const {
 }
 
 Ref Waiting::activate(const Ref& work, const Fusion& fusion) const {
-  const bool gate =
-      fusion.activation == Activation::relu || fusion.activation == Activation::leaky_relu;
-  if (!gate && (fusion.slope.get() != Py_None || get(work, "residual"_name).get() != Py_None)) {
+  if (!surely_takes(work, fusion)) {
     const Ref obstacle = call_method(bound->pending, "obstacle_to"_name, work, to_python(fusion));
     if (obstacle.get() != Py_None) {
       result_of(work, python::pack(place_, obstacle, ""_name));
@@ -94,23 +171,47 @@ Ref Waiting::activate(const Ref& work, const Fusion& fusion) const {
 }
 
 bool Waiting::absorb(const Ref& work, const Ref& term) const {
-  const Ref input = get(work, "input"_name);
-  if (size() != 1 || get(work, "residual"_name).get() != Py_None || !is_dense_tensor(term.get()) ||
-      !is_plain_tensor(input.get())) {
+  if (size() != 1 || !is_plain_tensor(term.get()) ||
+      !is_plain_tensor(field_of(work, Field::input))) {
     return false;
   }
-  // With these strides it is as large as the input, and so no view of the running statistics.
-  const Ref strides = call_method(term, "stride"_name);
-  const auto same = [&](PyObject* name) {
-    return python::equal(get(term, name), get(input, name));
-  };
-  if (!python::equal(strides, call_method(input, "stride"_name)) ||
-      python::checked(PySequence_Contains(strides.get(), python::from_integer(0).get())) ||
-      !same("shape"_name) || !same("dtype"_name) || !same("device"_name)) {
+  const Borrowed input(field_of(work, Field::input)), added(term.get());
+  if (!added.is_dense() || !has_same_type(*input, *added)) return false;
+  const auto sizes = added->sizes();
+  if (is_pending_norm(work)) {
+    // With these strides it is as large as the input, and so no view of the running statistics.
+    const bool alike = std::ranges::equal(sizes, input->sizes()) &&
+                       std::ranges::equal(added->strides(), input->strides()) &&
+                       std::ranges::count(added->strides(), 0) == 0;
+    if (!alike || field_of(work, Field::residual) != Py_None) return false;
+    set_field(work, Field::residual, term.get());
+    return true;
+  }
+  PyObject* bias = field_of(work, Field::input_bias);
+  if (!is_plain_tensor(bias) || Borrowed(bias)->dim() != 1 || sizes.size() != input->dim() ||
+      !std::ranges::equal(sizes.first(2), input->sizes().first(2)) ||
+      std::ranges::count(sizes.subspan(2), 1) != std::ssize(sizes) - 2) {
     return false;
   }
-  set(work, "residual"_name, term);
+  const Ref rows = call_method(term, "flatten"_name, python::from_integer(1));
+  set_field(work, Field::input_bias, Ref(PyNumber_Add(bias, rows.get())).get());
   return true;
+}
+
+void Waiting::make_way(PyObject* callee, const Rule& rule, const Ref& value) const {
+  const Py_ssize_t others = size() - (is_pending(value) ? 1 : 0);
+  if (others == 0) return;
+  if (others == 1 && rule->role != Role::unknown) {
+    const Ref other = Ref::to(PyList_GetItem(list_, PyList_GetItem(list_, 0) == value.get()));
+    PyObject* input = is_pending(value) ? field_of(value, Field::input) : value.get();
+    if (surely_overtakes(callee, rule, input, other)) return;
+  }
+  if (rule->role == Role::unknown) {
+    settle(value);
+    flush();
+  } else {
+    call_method(bound->pending, "make_way"_name, list_, place_, callee, rule.object(), value);
+  }
 }
 
 }  // namespace ridgeline::pytorch

@@ -3,11 +3,15 @@
 
 #include "rules.h"
 
+// After Python.h.
+#include <structmember.h>
+
 namespace ridgeline::pytorch {
 
 /// What the eager path hands over to, or takes its words from. Never freed.
 struct PythonSide {
   Ref chain, pending, norms, pending_class;
+  const PyMemberDef* fields;
 };
 
 Ref bind_chain(PyObject* self, Arguments arguments);
@@ -17,8 +21,15 @@ inline bool is_pending(const Ref& value) {
   return python::type_of(value.get()) == python_side().pending_class.get();
 }
 
+/// The slots of Python's `Pending`, in their order there.
+enum class Field : std::uint8_t { input, input_bias, layer, owns_input, residual, result, rule };
+
+/// Borrowed.
+PyObject* field_of(const Ref& work, Field field);
+void set_field(const Ref& work, Field field, PyObject* value);
+
 inline bool is_pending_norm(const Ref& value) {
-  return is_pending(value) && python::get(value, "layer"_name).get() != Py_None;
+  return is_pending(value) && field_of(value, Field::layer) != Py_None;
 }
 
 /// The result, if the work has been done meanwhile.
@@ -46,8 +57,11 @@ class Waiting {
   /// The output, or `work` itself if it had to be done alone.
   Ref activate(const Ref& work, const Fusion& fusion) const;
 
-  /// Takes in a residual, if that is surely allowed. After false, Python decides.
+  /// Takes in a residual or an embedding, if that is surely allowed. After false, Python decides.
   bool absorb(const Ref& work, const Ref& term) const;
+
+  /// Finishes the work that `callee(value)` may not overtake, save that of `value` itself.
+  void make_way(PyObject* callee, const Rule& rule, const Ref& value) const;
 
  private:
   Ref finish(const Ref& work, const Ref& reason, const Fusion& fusion) const;

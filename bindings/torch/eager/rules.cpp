@@ -1,5 +1,7 @@
 #include "rules.h"
 
+#include <algorithm>
+
 namespace ridgeline::pytorch {
 namespace {
 
@@ -9,7 +11,7 @@ using python::item;
 
 // Python updates these in place. They are never freed.
 struct Tables {
-  Ref modules, functions, call_guards, iterators, excluded, was_hooked, weight_norm_hook;
+  Ref modules, functions, call_guards, iterators, excluded, was_hooked, function_class, method_class, weight_norm_hook;
 };
 const Tables* tables = nullptr;
 
@@ -22,28 +24,65 @@ Ref optional_attribute(PyObject* object, PyObject* name) {
   return {};
 }
 
-bool is_function(const Ref& object, const Ref& like) {
-  return object && Py_TYPE(object.get()) == Py_TYPE(like.get());
+std::vector<Guard> read_guards(PyObject* list) {
+  std::vector<Guard> guards;
+  python::for_each(list, [&](PyObject* guard) {
+    PyObject* owner = item(guard, 0);
+    guards.push_back({owner == Py_None ? nullptr : owner, item(guard, 1), item(guard, 2),
+                      PyModule_CheckExact(owner) ? PyModule_GetDict(owner) : nullptr});
+    return true;
+  });
+  return guards;
 }
 
-// The rule of the module's `forward`, before its guards are checked. Null if there is none.
-Ref candidate_rule(const Module& module) {
-  const Ref stock = optional_attribute(python::type_of(module.object()), "forward"_name);
+Facts read_facts(const Ref& rule) {
+  const auto field = [&](PyObject* name) { return get(rule, name).get(); };
+  const auto rank = [&](int end) {
+    return static_cast<std::size_t>(python::to_integer(item(field("ranks"_name), end)));
+  };
+  return {.role = static_cast<Role>(python::to_integer(field("role"_name))),
+          .code = static_cast<int>(python::to_integer(field("code"_name))),
+          .guards = read_guards(field("guards"_name)),
+          .least_rank = rank(0),
+          .most_rank = rank(1),
+          .may_synchronise = python::is_true(field("may_synchronise"_name)),
+          .owner = field("owner"_name),
+          .name = field("name"_name),
+          .required = field("required"_name),
+          .parameters = field("parameters"_name),
+          .probability = field("probability"_name),
+          .tail = field("tail"_name),
+          .eager = field("eager"_name)};
+}
+
+// Python replaces its one failing guard by the real ones, once.
+std::span<const Guard> call_guards() {
+  static std::vector<Guard> guards;
+  PyObject* list = tables->call_guards.get();
+  if (std::ssize(guards) != PyList_Size(list)) guards = read_guards(list);
+  return guards;
+}
+
+// The rule of the module's `forward`, before its guards are checked.
+Rule candidate_rule(const Module& module) {
+  Ref function;
   if (PyObject* own = module.own("forward"_name)) {
-    const Ref function = optional_attribute(own, "__func__"_name);
-    if (!is_function(function, get(names().module, "forward"_name)) ||
-        optional_attribute(own, "__self__"_name).get() != module.object()) {
+    if (python::type_of(own) != tables->method_class.get() ||
+        get(own, "__self__"_name).get() != module.object()) {
       return {};
     }
-    if (function.get() != stock.get()) {
-      const Ref rule = optional_attribute(function.get(), "ridgeline_rule"_name);
-      const bool ours =
-          rule && get(rule, "entry"_name).get() == get(function, "__code__"_name).get();
-      return ours ? rule : Ref();
+    function = get(own, "__func__"_name);
+    if (Ref rule = optional_attribute(function.get(), "ridgeline_rule"_name)) {
+      const bool ours = get(rule, "entry"_name).get() ==
+                        optional_attribute(function.get(), "__code__"_name).get();
+      return ours ? Rule(std::move(rule)) : Rule();
     }
+  } else {
+    function = optional_attribute(python::type_of(module.object()), "forward"_name);
   }
-  PyObject* rule = stock ? entry(tables->modules.get(), stock.get()) : nullptr;
-  return rule != nullptr ? Ref::to(rule) : Ref();
+  const bool plain = function && python::type_of(function.get()) == tables->function_class.get();
+  PyObject* rule = plain ? entry(tables->modules.get(), function.get()) : nullptr;
+  return rule != nullptr ? Rule(Ref::to(rule)) : Rule();
 }
 
 // As `_counts_as_hooked` in Python.
@@ -63,7 +102,7 @@ bool is_number(const Ref& value) { return PyFloat_Check(value.get()) || PyLong_C
 
 // `setting(name)` reads the module's attribute, or the function's argument.
 std::optional<Fusion> describe(const Rule& rule, const auto& setting) {
-  const Ref required = rule["required"_name];
+  PyObject* required = rule->required;
   for (Py_ssize_t i = 0; i < python::length(required); ++i) {
     const Ref value = setting(item(item(required, i), 0));
     if (python::is_instance(value.get(), names().tensor.get()) ||
@@ -71,7 +110,7 @@ std::optional<Fusion> describe(const Rule& rule, const auto& setting) {
       return {};
     }
   }
-  Fusion fusion{static_cast<Activation>(python::to_integer(rule["code"_name].get()))};
+  Fusion fusion{static_cast<Activation>(rule->code)};
   if (fusion.activation == Activation::leaky_relu) {
     const Ref slope = setting("negative_slope"_name);
     if (!is_number(slope)) return {};
@@ -84,7 +123,7 @@ std::optional<Fusion> describe(const Rule& rule, const auto& setting) {
 }
 
 std::optional<Fusion> describe_call(const Rule& rule, PyObject* args, PyObject* kwargs) {
-  const Ref parameters = rule["parameters"_name];
+  PyObject* parameters = rule->parameters;
   const Py_ssize_t positional = args != nullptr ? PyTuple_Size(args) : 0;
   Py_ssize_t unused = positional + (kwargs != nullptr ? PyDict_Size(kwargs) : 0);
   const Ref settings(PyDict_New());
@@ -103,69 +142,73 @@ std::optional<Fusion> describe_call(const Rule& rule, PyObject* args, PyObject* 
 
 }  // namespace
 
-Rule with_role(Ref object) {
-  const auto role = static_cast<Role>(python::to_integer(get(object, "role"_name).get()));
-  return {std::move(object), role};
+Rule::Rule(Ref object) : object_(std::move(object)) {
+  Ref facts = get(object_, "facts"_name);
+  if (facts.get() == Py_None) {
+    facts = python::box(read_facts(object_));
+    python::set(object_, "facts"_name, facts);
+  }
+  facts_ = &python::unbox<Facts>(facts.get());
 }
 
 Ref bind_rules(PyObject* /*self*/, Arguments arguments) {
   const auto table = [&](const char* name) { return python::attribute(arguments[0], name); };
   tables =
       new Tables{table("MODULES"),  table("FUNCTIONS"),  table("CALL_GUARDS"), table("ITERATORS"),
-                 table("EXCLUDED"), table("WAS_HOOKED"), Ref::to(arguments[1])};
+                 table("EXCLUDED"), table("WAS_HOOKED"), table("FunctionType"), table("MethodType"), Ref::to(arguments[1])};
   return python::none();
 }
 
-bool guards_hold(const Ref& guards, const Module& module, PyObject* own_method) {
-  bool hold = true;
-  python::for_each(guards, [&](PyObject* guard) {
-    PyObject *owner = item(guard, 0), *name = item(guard, 1);
-    if (owner == Py_None) {
-      if (name != own_method && module.own(name) != nullptr) return hold = false;
+bool guards_hold(std::span<const Guard> guards, const Module& module, PyObject* own_method) {
+  return std::ranges::all_of(guards, [&](const Guard& guard) {
+    if (guard.globals != nullptr) return entry(guard.globals, guard.name) == guard.value;
+    PyObject* owner = guard.owner;
+    if (owner == nullptr) {
+      if (guard.name != own_method && module.own(guard.name) != nullptr) return false;
       owner = python::type_of(module.object());
     }
-    return hold = optional_attribute(owner, name).get() == item(guard, 2);
+    return optional_attribute(owner, guard.name).get() == guard.value;
   });
-  return hold;
+}
+
+Rule likely_rule(PyObject* callee) {
+  return is_module(callee) ? candidate_rule(Module(callee)) : Rule();
 }
 
 Rule rule_of(PyObject* callee) {
   if (!is_module(callee)) return {};
   const Module module(callee);
-  Ref candidate = candidate_rule(module);
-  if (!candidate) return {};
-  Rule rule = with_role(std::move(candidate));
-  const bool convolves = rule.role == Role::convolution;
+  Rule rule = candidate_rule(module);
+  if (rule->role == Role::unknown) return {};
+  // Weight norm's hook does nothing for a call that is not observed.
+  PyObject* harmless = rule->role == Role::convolution ? tables->weight_norm_hook.get() : nullptr;
   PyObject* compiled = module.own(names().compiled_call);
-  if (counts_as_hooked(module, convolves ? tables->weight_norm_hook.get() : nullptr) ||
-      (compiled != nullptr && compiled != Py_None) ||
-      module.own(tables->excluded.get()) != nullptr || !guards_hold(tables->call_guards, module) ||
-      !guards_hold(rule["guards"_name], module, "forward"_name)) {
-    return {};
-  }
-  rule.weight_normed = convolves && python::is_true(module.own(names().forward_pre_hooks));
-  return rule;
+  const bool applies = !counts_as_hooked(module, harmless) &&
+                       (compiled == nullptr || compiled == Py_None) &&
+                       module.own(tables->excluded.get()) == nullptr &&
+                       guards_hold(call_guards(), module) &&
+                       guards_hold(rule->guards, module, "forward"_name);
+  return applies ? std::move(rule) : Rule();
 }
 
 bool is_transparent(PyObject* callee, const Rule& rule) {
-  if (rule.role != Role::dropout) return false;
-  const Ref probability = rule["probability"_name];
-  if (probability.get() == Py_None) return true;
+  if (rule->role != Role::dropout) return false;
+  if (rule->probability == Py_None) return true;
   const Module module(callee);
-  return !module.is_set("training"_name) || !module.is_set(probability.get());
+  return !module.is_set("training"_name) || !module.is_set(rule->probability);
 }
 
 std::optional<Fusion> activation_of(PyObject* callee, const Rule& rule, PyObject* args,
                                     PyObject* kwargs) {
   if (is_module(callee)) {
-    if (rule.role != Role::activation || args != nullptr) return {};
+    if (rule->role != Role::activation || args != nullptr) return {};
     const Module module(callee);
     return describe(rule, [&](PyObject* name) { return module.get(name); });
   }
   PyObject* found = entry(tables->functions.get(), Ref(PyLong_FromVoidPtr(callee)).get());
   if (found == nullptr) return {};
-  const Rule function = with_role(Ref::to(found));
-  if (!guards_hold(function["guards"_name], Module(found))) return {};
+  const Rule function(Ref::to(found));
+  if (!guards_hold(function->guards, Module(found))) return {};
   return describe_call(function, args, kwargs);
 }
 

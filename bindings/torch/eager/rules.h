@@ -20,13 +20,37 @@ enum class Role : std::uint8_t {
   parent
 };
 
-struct Rule {
-  Ref object;
-  Role role = Role::unknown;
-  /// The callee has weight norm's hook, which does nothing for a call that is not observed.
-  bool weight_normed = false;
+/// While `owner.name is value`. With no owner it is about the module's class.
+struct Guard {
+  PyObject *owner, *name, *value;
+  /// The owner's, if that is a Python module.
+  PyObject* globals;
+};
 
-  Ref operator[](PyObject* field) const { return python::get(object, field); }
+/// What Python's `Rule` holds, read once. That object owns this one, and all that it points to.
+struct Facts {
+  Role role = Role::unknown;
+  int code = 0;
+  std::vector<Guard> guards{};
+  std::size_t least_rank = 0, most_rank = 0;
+  bool may_synchronise = false;
+  PyObject *owner = nullptr, *name = nullptr, *required = nullptr, *parameters = nullptr;
+  PyObject *probability = nullptr, *tail = nullptr, *eager = nullptr;
+};
+
+class Rule {
+ public:
+  Rule() = default;
+  explicit Rule(Ref object);
+
+  PyObject* object() const { return object_.get(); }
+  const Facts* operator->() const { return facts_; }
+
+ private:
+  static inline const Facts kUnknown{};
+
+  Ref object_;
+  const Facts* facts_ = &kUnknown;
 };
 
 struct Fusion {
@@ -38,9 +62,11 @@ struct Fusion {
 /// Takes the Python module, and the class of weight norm's hook.
 Ref bind_rules(PyObject* self, Arguments arguments);
 
-Rule with_role(Ref object);
+bool guards_hold(std::span<const Guard> guards, const Module& module,
+                 PyObject* own_method = nullptr);
 
-bool guards_hold(const Ref& guards, const Module& module, PyObject* own_method = nullptr);
+/// The rule of the callee's `forward`, whose guards may not hold.
+Rule likely_rule(PyObject* callee);
 
 /// Unknown unless a call would do just what the rule says.
 Rule rule_of(PyObject* callee);

@@ -36,12 +36,15 @@ KEEPS_RESIDUAL = "this activation's backward would need the residual unchanged"
 
 
 class Pending:
-    """`layer(input + input_bias) + residual`. A convolution's bias waits here without a layer."""
+    """`layer(input + input_bias) + residual`. A convolution's output waits without a layer."""
 
-    __slots__ = ("input", "input_bias", "layer", "residual", "result", "rule")
+    # In the order of `Field` in pending.h.
+    __slots__ = ("input", "input_bias", "layer", "owns_input", "residual", "result", "rule")
 
     def __init__(self, input: Any, input_bias: Any) -> None:
         self.input, self.input_bias = input, input_bias
+        self.owns_input = False
+        """Whether nothing else has seen the input, so that the C++ may overwrite it."""
         self.layer: Any = None
         self.rule: Any = None
         self.residual: Tensor | None = None
@@ -58,7 +61,7 @@ def finish(
     inputs = (work.input, work.input_bias, work.residual)
     work.input = work.input_bias = work.residual = None  # a variable may keep `work` for long
     if work.layer is None:
-        return with_bias_added(*inputs[:2])
+        return inputs[0] if inputs[1] is None else with_bias_added(*inputs[:2])
     return norms.run(work.layer, work.rule, inputs, activation, reason)
 
 
@@ -118,7 +121,8 @@ def absorb(waiting: Waiting, work: Pending, term: Any) -> bool:
         work.residual = term
         return True
     by_sample = (*input.shape[:2], *[1] * (input.dim() - 2))
-    if work.layer is None and work.input_bias.dim() == 1 and term.shape == by_sample:
+    has_bias = work.input_bias is not None and work.input_bias.dim() == 1
+    if work.layer is None and has_bias and term.shape == by_sample:
         work.input_bias = work.input_bias + term.flatten(1)
         return True
     return False

@@ -5,7 +5,7 @@ bindings/torch/eager/rules.cpp reads the same tables, and follows this file.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from types import CodeType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -55,6 +55,9 @@ class Rule:
     eager: Any = None
     traced: Any = None
     """The rewritten method, for the runtime in C++ and for the one in Python."""
+
+    facts: Any = None
+    """The C++ keeps its reading of the rule here, so a rule must not change once it is in use."""
 
 
 NO_RULE = Rule(UNKNOWN)
@@ -118,7 +121,8 @@ def rule_of(callee: Any) -> Rule:
     bound = callee.forward
     if not isinstance(bound, MethodType) or bound.__self__ is not callee:
         return NO_RULE
-    rule = installed_rule(bound, callee) or MODULES.get(bound.__func__)
+    function = bound.__func__ if isinstance(bound.__func__, FunctionType) else None
+    rule = installed_rule(bound, callee) or MODULES.get(function)
     if (
         rule is None
         or _counts_as_hooked(callee)

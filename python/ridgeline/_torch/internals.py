@@ -3,7 +3,7 @@
 Most are read at the call, so that a release which renames one breaks only what needs it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any
@@ -125,8 +125,8 @@ def pytorch_weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
     return torch._weight_norm(v, g, dim)
 
 
-def version(tensor: Tensor) -> int:
-    return tensor._version
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
 
 
 def in_compiled_code() -> bool:

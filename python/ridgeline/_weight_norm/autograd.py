@@ -70,15 +70,16 @@ class _WeightNorm(torch.autograd.Function):
         else:
             # Autograd would free saved tensors in the first backward through any one output.
             ctx.kept = (*inputs, norms)
-            ctx.versions = [internals.version(tensor) for tensor in inputs]
+            ctx.versions = internals.versions(inputs)
         return tuple(weights)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         count = len(grads)
         saved = ctx.saved_tensors if count == 1 else ctx.kept
+        now = internals.versions(saved)
         for i, version in enumerate(getattr(ctx, "versions", ())):
-            if internals.version(saved[i]) != version and grads[i % count] is not None:
+            if now[i] != version and grads[i % count] is not None:
                 raise RuntimeError(
                     f"weight_norm: {'vg'[i // count]} of weight {i % count}, needed for gradient"
                     " computation, has been modified by an inplace operation"

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from ridgeline._torch import native
 from ridgeline._torch.modes import expects_pytorch_functions, needs_plain_ops
@@ -58,4 +58,4 @@ class Batching:
 
 def batched_weight(source: Source) -> Tensor | None:
     """None if the layer must compute its own."""
-    return None if native is None or is_compiling() else native.batched_weight(source)
+    return None if native is None or is_dynamo_compiling() else native.batched_weight(source)

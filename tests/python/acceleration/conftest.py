@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 
 from ridgeline._accelerate import chain, install
@@ -10,5 +12,6 @@ def runtime(request, monkeypatch):
     assert chain.EAGER is not chain
     if request.param == "python":
         monkeypatch.setattr(chain, "EAGER", chain)
-        monkeypatch.setattr(install, "_entries", {})  # they keep the runtime that they were made for
+        # An entry keeps the runtime that it was made for.
+        monkeypatch.setattr(install, "_entries", weakref.WeakValueDictionary())
         monkeypatch.setattr(route, "native", None)
