@@ -56,7 +56,8 @@ Normalised forward(const Operands& operands, const Running& running, const NormO
   Normalised results;
   auto& [output, statistics, mask] = results;
   const TensorRef input = required(operands[kInput]);
-  args.output = view.write("output", keep == Keep::in_place ? input : output.emplace(allocate_like(input)));
+  args.output =
+      view.write("output", keep == Keep::in_place ? input : output.emplace(allocate_like(input)));
   if (keep == Keep::output_and_saved) {
     const NormSavedState state = norm_saved_state(args.input, args.residual.has_value(), options);
     const Dims& sizes = state.statistics_sizes;
@@ -77,8 +78,8 @@ Normalised forward(const Operands& operands, const Running& running, const NormO
 }
 
 Gradients backward(TensorRef grad_output, const Operands& operands, const Saved& saved,
-                  const NormOptions& options, std::bitset<kOperands> wanted,
-                  const Exchange* exchange) {
+                   const NormOptions& options, std::bitset<kOperands> wanted,
+                   const Exchange* exchange) {
   const Viewer view{norm_name(options.kind)};
   const ConstTensorView pair = view.read("statistics", required(saved.statistics));
   auto args = with_operands<NormBackwardArgs>(view, operands);

@@ -39,8 +39,8 @@ Normalised forward(const Operands& operands, const Running& running, const NormO
 
 /// The slope's gradient is by channel, and in the statistics' dtype.
 Gradients backward(TensorRef grad_output, const Operands& operands, const Saved& saved,
-                  const NormOptions& options, std::bitset<kOperands> wanted,
-                  const Exchange* exchange = nullptr);
+                   const NormOptions& options, std::bitset<kOperands> wanted,
+                   const Exchange* exchange = nullptr);
 
 /// Only raises the errors that `forward` would.
 void check_forward(const Operands& operands, const Running& running, const NormOptions& options);

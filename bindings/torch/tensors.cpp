@@ -43,7 +43,8 @@ auto view_of(const Viewer& viewer, const char* name, TensorRef tensor, GetData g
   const auto sizes = tensor.sizes(), strides = tensor.strides();
   auto* data = std::invoke(get_data, tensor);
   return BasicTensorView<std::remove_pointer_t<decltype(data)>>{
-      data, *dtype, Dims(sizes.begin(), sizes.end()), Dims(strides.begin(), strides.end()), *device};
+      data, *dtype, Dims(sizes.begin(), sizes.end()), Dims(strides.begin(), strides.end()),
+      *device};
 }
 
 // The stable ABI reports only that an allocation failed.

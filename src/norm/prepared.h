@@ -94,7 +94,8 @@ class Prepared {
     // A small forward pass then needs no workspace, which saves its caller an allocation.
     const int64_t parts_in_memory = kBackward || !merges_on_chip() ? parts_ : 0;
     partials_ = workspace_.reserve(problem.cells() * parts_in_memory * stages_.numbers() * number);
-    summarised_ = (stages_.merge || work == Work::apply) && (kBackward || !args.variance);
+    summarised_ = (stages_.merge || work == Work::apply);
+    if constexpr (!kBackward) summarised_ = summarised_ && !args.variance;
     summaries_ = workspace_.reserve(summarised_ ? problem.statistics() * 2 * number : 0);
   }
 

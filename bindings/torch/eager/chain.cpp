@@ -85,7 +85,8 @@ Ref defer(const Waiting& waiting, const Module& norm, const Rule& rule, Ref valu
   set_field(value, Field::layer, norm.object());
   set_field(value, Field::rule, rule.object());
   for (Py_ssize_t i = 0; i < PyTuple_Size(rule->tail); ++i) {
-    value = step(waiting, Module(norm.object()).get(item(rule->tail, i)).get(), std::move(value), {});
+    value =
+        step(waiting, Module(norm.object()).get(item(rule->tail, i)).get(), std::move(value), {});
   }
   return value;
 }
@@ -177,7 +178,7 @@ Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead
   value = waiting.settle(value);
   if (rule->role == Role::convolution) return convolve(waiting, callee, value, ahead);
   return rule->role == Role::unknown ? python::call(callee, value)
-                                    : call_method(callee, "forward"_name, value);
+                                     : call_method(callee, "forward"_name, value);
 }
 
 Ref run_method(const Ref& method, PyObject* args, PyObject* kwargs) {

@@ -24,7 +24,8 @@ Ref find(std::string_view path) {
 // A variable of one of PyTorch's Python files, read afresh each time.
 class Variable {
  public:
-  Variable(const char* file, const char* name) : globals_(get(find(file), "__dict__"_name)), name_(python::intern(name)) {
+  Variable(const char* file, const char* name)
+      : globals_(get(find(file), "__dict__"_name)), name_(python::intern(name)) {
     get(find(file), name_.get());
   }
   PyObject* value() const {
@@ -51,7 +52,8 @@ struct Internals {
       .module = find("nn.Module"),
       .out_of_memory = find("OutOfMemoryError"),
       .stock_getattr = stock_getattr(),
-      .stock_getattribute = get(reinterpret_cast<PyObject*>(&PyBaseObject_Type), "__getattribute__"_name),
+      .stock_getattribute =
+          get(reinterpret_cast<PyObject*>(&PyBaseObject_Type), "__getattribute__"_name),
       .parameters = "_parameters"_name,
       .buffers = "_buffers"_name,
       .children = "_modules"_name,
@@ -119,7 +121,8 @@ bool is_observed() {
 bool is_jit_tracing() { return call(found->tracing_state).get() != Py_None; }
 
 bool is_tracing_before_dispatch() {
-  return is_true(found->any_dispatch_mode.value()) && is_true(call(found->includes_key, found->pre_dispatch).get());
+  return is_true(found->any_dispatch_mode.value()) &&
+         is_true(call(found->includes_key, found->pre_dispatch).get());
 }
 
 bool in_compiled_code() { return asks(found->frame_callback); }

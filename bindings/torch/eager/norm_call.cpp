@@ -45,7 +45,8 @@ class Tensors {
     for (std::size_t i = 0; i < N && usable_; ++i) {
       PyObject* object = objects[i].get();
       if (object == Py_None) continue;
-      usable_ = is_plain_tensor(object) && refs_[i].emplace(*borrowed_[i].emplace(object)).is_strided() &&
+      usable_ = is_plain_tensor(object) &&
+                refs_[i].emplace(*borrowed_[i].emplace(object)).is_strided() &&
                 !is_true(python::call_method(object, "is_neg"_name).get());
     }
   }

@@ -70,8 +70,9 @@ bool surely_overtakes(PyObject* callee, const Rule& rule, PyObject* input, const
     }
   } else {
     PyObject* in_place = module.own("inplace"_name);
-    const bool reads = rule->role == Role::convolution || rule->role == Role::reader ||
-                       (rule->role == Role::activation && (in_place == nullptr || in_place == Py_False));
+    const bool reads =
+        rule->role == Role::convolution || rule->role == Role::reader ||
+        (rule->role == Role::activation && (in_place == nullptr || in_place == Py_False));
     if (!reads || python::type_of(callee) != rule->owner || !is_plain_tensor(input) ||
         !Borrowed(input).is_dense()) {
       return false;

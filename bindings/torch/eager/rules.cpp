@@ -11,7 +11,8 @@ using python::item;
 
 // Python updates these in place. They are never freed.
 struct Tables {
-  Ref modules, functions, call_guards, iterators, excluded, was_hooked, function_class, method_class, weight_norm_hook;
+  Ref modules, functions, call_guards, iterators, excluded, was_hooked, function_class,
+      method_class, weight_norm_hook;
 };
 const Tables* tables = nullptr;
 
@@ -153,9 +154,9 @@ Rule::Rule(Ref object) : object_(std::move(object)) {
 
 Ref bind_rules(PyObject* /*self*/, Arguments arguments) {
   const auto table = [&](const char* name) { return python::attribute(arguments[0], name); };
-  tables =
-      new Tables{table("MODULES"),  table("FUNCTIONS"),  table("CALL_GUARDS"), table("ITERATORS"),
-                 table("EXCLUDED"), table("WAS_HOOKED"), table("FunctionType"), table("MethodType"), Ref::to(arguments[1])};
+  tables = new Tables{table("MODULES"),      table("FUNCTIONS"),  table("CALL_GUARDS"),
+                      table("ITERATORS"),    table("EXCLUDED"),   table("WAS_HOOKED"),
+                      table("FunctionType"), table("MethodType"), Ref::to(arguments[1])};
   return python::none();
 }
 
@@ -183,11 +184,10 @@ Rule rule_of(PyObject* callee) {
   // Weight norm's hook does nothing for a call that is not observed.
   PyObject* harmless = rule->role == Role::convolution ? tables->weight_norm_hook.get() : nullptr;
   PyObject* compiled = module.own(names().compiled_call);
-  const bool applies = !counts_as_hooked(module, harmless) &&
-                       (compiled == nullptr || compiled == Py_None) &&
-                       module.own(tables->excluded.get()) == nullptr &&
-                       guards_hold(call_guards(), module) &&
-                       guards_hold(rule->guards, module, "forward"_name);
+  const bool applies =
+      !counts_as_hooked(module, harmless) && (compiled == nullptr || compiled == Py_None) &&
+      module.own(tables->excluded.get()) == nullptr && guards_hold(call_guards(), module) &&
+      guards_hold(rule->guards, module, "forward"_name);
   return applies ? std::move(rule) : Rule();
 }
 

@@ -19,7 +19,7 @@ class Parts(nn.Module):
         self.skip = nn.Identity()
         self.idle = nn.Dropout(0.0)
         self.drop = nn.Dropout(0.5)
-        self.tail = nn.Sequential(nn.Conv1d(4, 4, 1), self.norm)
+        self.tail = nn.Sequential(nn.Conv1d(4, 4, 1, bias=False), self.norm)
         self.layers = nn.ModuleList([self.norm, self.skip, self.silu])
 
 

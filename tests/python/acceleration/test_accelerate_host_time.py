@@ -54,4 +54,4 @@ def test_a_residual_block_enters_its_forward_and_its_convolutions(device, block)
 @pytest.mark.parametrize("form", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_a_weight_normed_layer(device, form):
-    assert frames_per_unit(lambda: [form(nn.Conv2d(16, 16, 1))], device) <= 11
+    assert frames_per_unit(lambda: [form(nn.Conv2d(16, 16, 1))], device) <= 6

@@ -126,11 +126,12 @@ def test_random_programs(first, tmp_path):
         source = program(seed)
         plain, fast = twins(define(tmp_path / f"model{seed}.py", source)())
         given = torch.randn(3, 3, 4, 5, dtype=torch.float64)
-        for training in (True, False):
+        for training, grad in ((True, True), (False, True), (seed % 2 == 0, False)):
             try:
-                differentiated += compare(plain.train(training), fast.train(training), given)
+                with torch.set_grad_enabled(grad):
+                    differentiated += compare(plain.train(training), fast.train(training), given)
             except Exception as error:
-                error.add_note(f"seed {seed}, training {training}\n{source}")
+                error.add_note(f"seed {seed}, training {training}, grad {grad}\n{source}")
                 raise
         fused += any(fusions(fast).values())
     assert fused > BATCH / 5
