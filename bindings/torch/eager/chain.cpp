@@ -296,9 +296,12 @@ Ref leave(PyObject* self, Arguments arguments) {
 
 Ref expect(PyObject* /*self*/, Arguments arguments) {
   const Waiting waiting(arguments);
-  if (waiting.size() > 0 &&
-      !python::checked(PyObject_IsSubclass(python::type_of(arguments[2]), arguments[3]))) {
+  PyObject* type = python::type_of(arguments[2]);
+  if (PyTuple_Size(arguments[3]) == 0) {
     waiting.flush();
+  } else if (waiting.size() > 0 && (type == names().tensor.get() ||
+                                    !python::checked(PySequence_Contains(arguments[3], type)))) {
+    return in_python("expect"_name, arguments);
   }
   return Ref::to(arguments[2]);
 }

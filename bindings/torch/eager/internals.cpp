@@ -141,7 +141,8 @@ bool is_plain_tensor(PyObject* object) {
 bool has_storage(PyObject* tensor) { return is_true(call(found->has_storage, tensor).get()); }
 
 bool has_gradient_hooks(PyObject* tensor) {
-  return is_true(get(tensor, "_backward_hooks"_name).get());
+  return is_true(get(tensor, "_backward_hooks"_name).get()) ||
+         is_true(get(tensor, "_post_accumulate_grad_hooks"_name).get());
 }
 
 std::int64_t version_of(PyObject* tensor) {

@@ -70,11 +70,11 @@ PyObject* layout_of(TensorRef input) {
 bool surely_fits(const Module& layer, const Rule& rule, PyObject* input) {
   PyObject* weight = layer.stored("weight"_name);
   if (!is_plain_tensor(input) || layer.own("activation"_name) != Py_None || weight == nullptr ||
-      layer.stored("bias"_name) == nullptr) {
+      layer.stored("bias"_name) == nullptr || layer.own("_ridgeline_was_in_mode"_name) != nullptr) {
     return false;
   }
   const Borrowed x(input);
-  if (!x.is_dense()) return false;
+  if (!x.is_dense() || x->numel() == 0) return false;
   const auto sizes = x->sizes();
   if (sizes.size() < std::max<std::size_t>(rule->least_rank, 2) || sizes.size() > rule->most_rank ||
       sizes[1] != channels_of(layer, rule)) {

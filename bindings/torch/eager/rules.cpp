@@ -86,7 +86,7 @@ Rule candidate_rule(const Module& module) {
   return rule != nullptr ? Rule(Ref::to(rule)) : Rule();
 }
 
-// As `_counts_as_hooked` in Python.
+// As `remembered` in Python.
 bool counts_as_hooked(const Module& module, PyObject* harmless) {
   PyObject* mark = tables->was_hooked.get();
   if (module.is_hooked(harmless)) {

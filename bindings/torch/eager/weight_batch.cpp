@@ -23,6 +23,13 @@ Ref parameter_of(PyObject* source, PyObject* field) {
   return plain ? Ref::to(found) : Ref();
 }
 
+// Autograd would call a tensor's hooks with None if its layer turned out to be unused. And an
+// inference tensor has no version, by which a write would show.
+bool may_join(const Ref& tensor, bool grad) {
+  return tensor && !(grad && has_gradient_hooks(tensor.get())) &&
+         !is_true(call_method(tensor, "is_inference"_name).get());
+}
+
 // Changes with any write that autograd sees, and when the tensor gets other memory.
 struct Stamp {
   std::int64_t version, address;
@@ -94,11 +101,7 @@ class Scope {
       Member& member = members_.at(source);
       if (!member.waiting) continue;
       const Ref v = parameter_of(source, "v_name"_name), g = parameter_of(source, "g_name"_name);
-      // Autograd would call a tensor's hooks with None if its layer turned out to be unused.
-      if (!v || !g || device_of(v) != device ||
-          (grad && (has_gradient_hooks(v.get()) || has_gradient_hooks(g.get())))) {
-        continue;
-      }
+      if (!may_join(v, grad) || !may_join(g, grad) || device_of(v) != device) continue;
       room -= to_integer(get(v, "nbytes"_name).get());
       if (room < 0) break;
       member = {.waiting = false, .grad = grad, .v = v, .g = g, .device = device};

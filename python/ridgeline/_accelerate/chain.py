@@ -28,9 +28,8 @@ from ridgeline._weight_norm.forms import Hook
 WAITING = "_ridgeline_waiting"
 """The keyword argument of a rewritten method."""
 
-SETTINGS = (int, float, str, NoneType, nn.Module)
-INDEXED = (*SETTINGS, Tensor, list, tuple, dict)
-"""Indexing one with settings reads no tensor's values."""
+SETTINGS = (bool, int, float, str, NoneType, nn.Module)
+INDEXED = (list, tuple, dict, str, nn.ModuleList, nn.ModuleDict, nn.Sequential, Tensor)
 
 _NO_PROPERTY = (*SETTINGS, FunctionType)
 
@@ -84,8 +83,11 @@ def leave(waiting: Waiting, place: str, value: Any) -> Any:
 
 def expect(waiting: Waiting, place: str, value: Any, harmless: tuple[type, ...]) -> Any:
     """For an operand whose type decides what an operator does."""
-    if waiting and not (harmless and issubclass(type(value), harmless)):
-        flush(waiting, place)
+    if waiting:
+        kind = nn.Module if harmless is SETTINGS and rules.is_module(value) else type(value)
+        # Indexing may copy a tensor's values, and so read statistics that a norm has yet to write.
+        if kind not in harmless or (kind is Tensor and any(w.layer is not None for w in waiting)):
+            flush(waiting, place)
     return value
 
 
@@ -144,9 +146,11 @@ def call_each(
 
 
 def _through(waiting: Waiting, place: str, layers: Any, value: Any, ahead: list[Any]) -> Any:
-    known = list(layers) if rules.is_stock_container(layers) else []
-    for index, layer in enumerate(iterate(waiting, place, layers)):
-        value = step(waiting, place, layer, value, known[index + 1 :] + ahead)
+    stock = rules.is_stock_container(layers)
+    rest = list(layers) if stock else []
+    for layer in layers if stock else _flushing(waiting, place, layers):
+        rest = rest[1:]
+        value = step(waiting, place, layer, value, rest + ahead)
     return value
 
 
@@ -210,7 +214,9 @@ def _defer(waiting: Waiting, place: str, norm: nn.Module, rule: Rule, value: Any
         value = Pending(value, None)
         waiting.append(value)
     value.layer, value.rule = norm, rule
-    return _through(waiting, place, [getattr(norm, name) for name in rule.tail], value, [])
+    for name in rule.tail:
+        value = step(waiting, place, getattr(norm, name), value, [])
+    return value
 
 
 def _activate(waiting: Waiting, place: str, work: Pending, activation: Activation) -> Any:

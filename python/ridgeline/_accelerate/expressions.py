@@ -115,10 +115,10 @@ class Expressions:
             terms = self.lazy(node.left, then), self.lazy(node.right)
             return self.runtime("add", node, *terms, ast.Constant(False))
         if len(node.args) > 1 or node.keywords:
-            callee, input, *args = self._callee(node.func), self.lazy(node.args[0]), *node.args[1:]
+            callee, input = self._callee(node.func), self.lazy(node.args[0])
             keys: list[Any] = [ast.Constant(keyword.arg) for keyword in node.keywords]
             keywords = ast.Dict(keys, [self.careful(keyword.value) for keyword in node.keywords])
-            positional = _tuple([self.careful(argument) for argument in args])
+            positional = _tuple([self.careful(argument) for argument in node.args[1:]])
             return self.runtime("call_with", node, callee, input, positional, keywords)
 
         # Calls on one line go in one step. The others keep their own lines in a traceback.
@@ -207,10 +207,12 @@ class Expressions:
         name = getattr(call.func, "id", None)
         match name if name in self.builtins and not call.keywords else None, call.args:
             case "getattr" | "hasattr", [owner, key, *default]:
-                arguments = self.careful(owner), self.operand(key), *map(self.careful, default)
-                return self.runtime(_LOOKUPS[str(name)], call, *arguments)
-            case "isinstance" | "len", [value, *kinds]:
-                call.args = [self.operand(value, "INDEXED"), *map(self.careful, kinds)]
+                operands = self.careful(owner), self.operand(key), *map(self.careful, default)
+                return self.runtime(_LOOKUPS[str(name)], call, *operands)
+            case "isinstance", arguments:
+                call.args = list(map(self.careful, arguments))
+            case "len", [value]:
+                call.args = [self.operand(value, "INDEXED")]
             case "range", bounds:
                 call.args = [self.operand(bound) for bound in bounds]
             case _ if call.args or call.keywords:

@@ -140,7 +140,7 @@ def _our_attributes(module: nn.Module) -> list[str]:
     special = [n for n, f in _SPECIAL_METHODS.items() if getattr(own.get(n), "func", None) is f]
     swapped = norms.CALLS in own and not norms.is_built(module) and own.get("activation") is None
     ours = [*installed_methods(module), *special, *["activation"] * swapped]
-    return [*ours, norms.CALLS, weights.PLAN, rules.WAS_HOOKED]
+    return [*ours, norms.CALLS, weights.PLAN, rules.WAS_HOOKED, rules.WAS_IN_MODE]
 
 
 def own_state(module: nn.Module, state: dict[str, Any] | None = None) -> dict[str, Any]:

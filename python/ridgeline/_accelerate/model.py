@@ -120,7 +120,6 @@ def _batch_weights(model: nn.Module) -> None:
 
 def _restore(module: nn.Module) -> None:
     vars(module).pop(rules.EXCLUDED, None)
-    vars(module).pop(rules.WAS_HOOKED, None)
     uninstall(module)
     if layers.BUILT not in vars(module):
         forms.give_back(module)
@@ -140,4 +139,4 @@ def _in_format(memory_format: torch.memory_format, tensor: Tensor) -> Tensor:
     # Each of the two means channels-last for both ranks, where `model.to` would raise.
     if memory_format in (torch.channels_last, torch.channels_last_3d):
         memory_format = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
-    return tensor.to(memory_format=memory_format)  # type: ignore[call-overload]
+    return tensor.to(memory_format=memory_format)

@@ -12,12 +12,12 @@ from torch.nn.modules import batchnorm, instancenorm, normalization
 from ridgeline._accelerate import foreign, rules, stock
 from ridgeline._accelerate.rules import Rule
 from ridgeline._accelerate.stock import ObstacleError, place_of
-from ridgeline._activation import Activation
+from ridgeline._activation import NO_ACTIVATION, Activation
 from ridgeline._norm import layer as layers
 from ridgeline._norm.options import BATCH, GROUP
 from ridgeline._torch import internals
 from ridgeline._torch.errors import is_dense
-from ridgeline._torch.modes import expects_pytorch_functions
+from ridgeline._torch.modes import expects_pytorch_functions, in_users_mode
 
 CALLS = "_ridgeline_calls"
 """The attribute of an accelerated norm that holds a set of `Call`s."""
@@ -40,7 +40,7 @@ Reason = tuple[str, str, str] | None
 """Why no more was fused: the file and line, a template, and the name that goes into it."""
 
 HOOKED = ("", "it had hooks", "")
-UNUSUAL = ("", "its input has no batch axis or an unusual dtype, or is empty", "")
+UNUSUAL = ("", "its input has no batch axis, or an unusual dtype", "")
 LEFT_TO_PYTORCH = ("", "PyTorch ran it, for a tracer, a tensor subclass or an unusual input", "")
 
 
@@ -103,17 +103,32 @@ def rule_for(kind: Any) -> Rule:
     return rule
 
 
+def _has_activation(layer: Any, rule: Rule) -> bool:
+    """On PyTorch's layer, other code may keep anything under that name."""
+    activation = getattr(layer, "activation", None)
+    return isinstance(activation, str) if rule.swapped else activation is not None
+
+
+def _is_for_pytorch(layer: Any, rule: Rule, input: Tensor) -> bool:
+    return (
+        internals.is_tracing()
+        or rules.remembered(layer, rules.WAS_IN_MODE, in_users_mode())
+        or expects_pytorch_functions(input, internals.parameters(layer).get("weight"))
+        or (input.numel() == 0 and not rule.may_synchronise)
+    )
+
+
 def fits(layer: Any, rule: Rule, input: Any) -> bool:
     """Whether the call may wait: it will neither raise nor run any code of the user's."""
     if (
         not isinstance(input, Tensor)
-        or getattr(layer, "activation", None) is not None
+        or _has_activation(layer, rule)
         or hasattr(type(layer), "weight")
         or hasattr(type(layer), "bias")
         or not is_dense(input)
         or not rule.ranks[0] <= input.dim() <= rule.ranks[1]
         or input.dtype not in _FLOATS
-        or internals.is_tracing()
+        or _is_for_pytorch(layer, rule, input)
     ):
         return False
     weight, (samples, channels, *spatial) = layer.weight, input.shape
@@ -122,7 +137,6 @@ def fits(layer: Any, rule: Rule, input: Any) -> bool:
         and math.prod(spatial) * (samples if rule.code == BATCH else 1) != 1
         and (weight is None or weight.dtype in (input.dtype, torch.float32))
         and (weight is None or weight.device == input.device)
-        and not expects_pytorch_functions(input, weight)
     )
 
 
@@ -167,11 +181,11 @@ def forward(rule: Rule, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if rule.tail:
         return _leave_to(own_forward, layer, *args, **kwargs)
     input, residual = _arguments(*args, **kwargs)
-    activation = layers.own_activation(layer)
-    as_pytorch = rule.swapped and residual is None and layer.__dict__.get("activation") is None
+    activation = layers.own_activation(layer) if _has_activation(layer, rule) else NO_ACTIVATION
+    as_pytorch = rule.swapped and residual is None and activation is NO_ACTIVATION
     if not isinstance(input, Tensor) or not is_dense(input):
         return (own_forward if as_pytorch else layers.forward)(layer, *args, **kwargs)
-    if as_pytorch and (internals.is_tracing() or expects_pytorch_functions(input, layer.weight)):
+    if as_pytorch and _is_for_pytorch(layer, rule, input):
         return _leave_to(own_forward, layer, input)
     reason = UNUSUAL if as_pytorch and not kwargs else None
     try:

@@ -19,7 +19,7 @@ from ridgeline._norm.options import GATES, GROUP
 from ridgeline._norm.plain import with_bias_added
 from ridgeline._torch import internals
 from ridgeline._torch.errors import is_dense
-from ridgeline._torch.modes import expects_pytorch_functions, needs_grad
+from ridgeline._torch.modes import expects_pytorch_functions, in_users_mode, needs_grad
 
 MOST_WAITING = 2
 """A block's last norm, and that of its shortcut."""
@@ -129,14 +129,15 @@ def absorb(waiting: Waiting, work: Pending, term: Any) -> bool:
 
 
 def may_withhold_bias(layer: Any, input: Any) -> bool:
-    bias = internals.parameters(layer).get("bias")
+    bias: Any = internals.parameters(layer).get("bias")
     return (
         type(bias) in (nn.Parameter, Tensor)
         and isinstance(input, Tensor)
         and _has_stored_parameters(layer)
         and input.dim() == len(layer.kernel_size) + 2
         and bias.dtype == layer.weight.dtype
-        and not (internals.is_tracing() or expects_pytorch_functions(input, layer.weight))
+        and not (internals.is_tracing() or in_users_mode())
+        and not expects_pytorch_functions(input, layer.weight)
     )
 
 

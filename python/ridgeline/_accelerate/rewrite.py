@@ -5,7 +5,7 @@ settled. All that waits is done before a statement that is not understood.
 """
 
 import ast
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import Any
 
@@ -13,6 +13,7 @@ from ridgeline._accelerate.chain import Following
 from ridgeline._accelerate.expressions import OWN_SCOPES, Expressions, load, names_in
 
 _MODES = ("autocast", "enable_grad", "inference_mode", "no_grad", "record_function")
+_HANDLES_ERRORS = (ast.Try, ast.TryStar, ast.ExceptHandler, ast.With)
 _LOOK_AHEAD = 4
 
 
@@ -35,6 +36,17 @@ def _start(node: Any) -> tuple[int, int]:
 
 def _end(node: Any) -> tuple[int, int]:
     return node.end_lineno, node.end_col_offset
+
+
+def _walk_scope(node: ast.AST) -> Iterator[ast.AST]:
+    if not isinstance(node, OWN_SCOPES):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from _walk_scope(child)
+
+
+def _has_chain(node: ast.stmt) -> bool:
+    return any(getattr(child, "attr", None) == "leave" for child in _walk_scope(node))
 
 
 def _only_sets_a_mode(item: ast.withitem) -> bool:
@@ -109,20 +121,20 @@ class Rewriter:
         return ast.copy_location(ast.Expr(self.expressions.flush(where)), where)
 
     def _opaque(self, node: ast.stmt) -> list[ast.stmt]:
-        # `x *= 2` reads a variable where no call can stand.
-        updated = {
-            child.target.id
-            for child in ast.walk(node)
-            if isinstance(child, ast.AugAssign) and isinstance(child.target, ast.Name)
-        }
         new = self.expressions.plain(node)
-        for parent in ast.walk(new) if updated & self.expressions.holders else ():
+        for parent in list(_walk_scope(new)):
             for field in ("body", "orelse", "finalbody"):
-                if isinstance(block := getattr(parent, field, None), list):
-                    setattr(parent, field, [n for each in block for n in self._settled_first(each)])
+                if not isinstance(block := getattr(parent, field, None), list):
+                    continue
+                block = [n for each in block for n in self._settled_first(each)]
+                # A chain that raises leaves work pending, which a handler could tell.
+                if isinstance(parent, _HANDLES_ERRORS) and any(map(_has_chain, block)):
+                    block = [ast.copy_location(ast.Try(block, [], [], [self._flush(node)]), node)]
+                setattr(parent, field, block)
         return [self._flush(node), *self._settled_first(new)]
 
     def _settled_first(self, node: ast.stmt) -> list[ast.stmt]:
+        """`x *= 2` reads a variable where no call can stand."""
         match node:
             case ast.AugAssign(ast.Name(name)) if name in self.expressions.holders:
                 return [
@@ -183,10 +195,10 @@ class Rewriter:
         """The layers that the next statements pass this variable to, whichever branches run."""
         rewrite, found = self.expressions, []
         for later in self.statements:
-            value = getattr(later, "value", None)
+            value: Any = getattr(later, "value", None)
             if _start(later) < _end(node) or value is None or name not in names_in(value):
                 continue
-            callees = []
+            callees: list[ast.expr] = []
             while (link := rewrite.link(value)) or (
                 isinstance(value, ast.BinOp) and rewrite.is_lazy(value)
             ):

@@ -18,7 +18,7 @@ UNKNOWN, NORM, ACTIVATION, CONVOLUTION, SEQUENCE, DROPOUT, READER, PARENT = rang
 """A reader writes to no tensor. A parent has a rewritten `forward` that may leave work pending."""
 
 EXCLUDED = "_ridgeline_excluded"
-WAS_HOOKED = "_ridgeline_was_hooked"
+WAS_HOOKED, WAS_IN_MODE = "_ridgeline_was_hooked", "_ridgeline_was_in_mode"
 
 Guard = tuple[Any, str, Any]
 """An object, the name of an attribute, and its value. None stands for the module's class."""
@@ -92,25 +92,28 @@ def guards_hold(guards: Sequence[Guard], module: Any, installed: str | None = No
     return True
 
 
+def _is_bound(method: MethodType, module: object) -> bool:
+    return method.__self__ is module
+
+
 def installed_rule(method: object, module: nn.Module) -> Rule | None:
     """If `install` has bound this method to this module."""
-    if not isinstance(method, MethodType) or method.__self__ is not module:
+    if not isinstance(method, MethodType) or not _is_bound(method, module):
         return None
     rule = getattr(method.__func__, "ridgeline_rule", None)
     # `functools.wraps` copies the attribute to other people's wrappers.
     return rule if rule is not None and rule.entry is method.__func__.__code__ else None
 
 
-def _counts_as_hooked(module: nn.Module) -> bool:
-    """Checkpointing repeats a forward during backward, and it must not fuse more than it did."""
-    hooked = internals.is_hooked(module)
+def remembered(module: nn.Module, mark: str, condition: bool) -> bool:
+    """The condition, which lasts through backward: a checkpoint must then repeat what it did."""
     if is_compiling():
-        return hooked
-    if hooked:
-        module.__dict__[WAS_HOOKED] = True
+        return condition
+    if condition:
+        module.__dict__[mark] = True
     elif not internals.in_backward():
-        module.__dict__.pop(WAS_HOOKED, None)
-    return WAS_HOOKED in module.__dict__
+        module.__dict__.pop(mark, None)
+    return mark in module.__dict__
 
 
 def rule_of(callee: Any) -> Rule:
@@ -119,13 +122,13 @@ def rule_of(callee: Any) -> Rule:
         return NO_RULE
     # The compiler notices a change to `callee.forward`, but none to that entry of `__dict__`.
     bound = callee.forward
-    if not isinstance(bound, MethodType) or bound.__self__ is not callee:
+    if not isinstance(bound, MethodType) or not _is_bound(bound, callee):
         return NO_RULE
     function = bound.__func__ if isinstance(bound.__func__, FunctionType) else None
     rule = installed_rule(bound, callee) or MODULES.get(function)
     if (
         rule is None
-        or _counts_as_hooked(callee)
+        or remembered(callee, WAS_HOOKED, internals.is_hooked(callee))
         or internals.is_compiled_in_place(callee)
         or EXCLUDED in callee.__dict__
         or not guards_hold(CALL_GUARDS, callee)
@@ -144,9 +147,9 @@ def is_transparent(callee: Any, rule: Rule) -> bool:
 
 def is_stock_container(value: object) -> bool:
     """Whether iterating over it runs no code of the user's."""
-    if type(value) in (list, tuple, range):
+    if (kind := type(value)) is tuple or kind is list or kind is range:
         return True
-    iterator = getattr(type(value), "__iter__", None)
+    iterator = getattr(kind, "__iter__", None)
     return any(iterator is stock for stock in ITERATORS)
 
 

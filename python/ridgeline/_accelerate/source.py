@@ -3,12 +3,11 @@
 import __future__
 
 import ast
-import copy
 import functools
 import inspect
 import linecache
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -21,7 +20,10 @@ from ridgeline._accelerate.rules import Guard
 from ridgeline._accelerate.stock import ObstacleError, place_of
 from ridgeline._torch import internals
 
-_ITSELF = "_ridgeline_itself"
+Change = Callable[[CodeType, Any, frozenset[str]], bool]
+"""Edits a function's tree, and says whether there was anything to edit."""
+
+_OURS = "_ridgeline_rewritten"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _SEE_VARIABLES = {"locals", "vars", "eval", "exec", "_getframe", "currentframe", "breakpoint"}
 
@@ -71,45 +73,68 @@ def recompile(method: FunctionType, name: str, runtime: object) -> FunctionType:
     """The method with fusion written in, inside copies of its decorators' wrappers."""
     *outer, function = wrappers(method, name)
     code = function.__code__
-    linecache.checkcache(code.co_filename)
-    linecache.lazycache(code.co_filename, function.__globals__)
     shadowed = {*code.co_varnames, *code.co_cellvars, *code.co_freevars, *function.__globals__}
-    compiled = _rewritten(code, code.co_filename, BUILTINS - shadowed)
-    if isinstance(compiled, str):
-        raise ObstacleError(compiled)
-
     itself = CellType()
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-    cells |= {RUNTIME: CellType(runtime), _ITSELF: itself}
-    result = _like(function, compiled, [cells[free] for free in compiled.co_freevars])
+    result = _changed(function, runtime, itself, _with_fusion, BUILTINS - shadowed)
     result.__kwdefaults__ = {**(function.__kwdefaults__ or {}), WAITING: None}
-    vars(result).update(vars(function), __wrapped__=function, ridgeline_place=place_of(function))
+    vars(result)["ridgeline_place"] = place_of(function)
     itself.cell_contents = result
 
     for wrapper in reversed(outer):
-        closure = list(wrapper.__closure__ or ())
-        holding = [i for i, cell in enumerate(closure) if _contents(cell) is function]
-        if not holding:
-            raise ObstacleError(f"has a decorator that cannot be followed ({place_of(wrapper)})")
-        for index in holding:
-            closure[index] = CellType(result)
-        function, result = wrapper, _like(wrapper, wrapper.__code__, closure)
-        result.__dict__ = wrapper.__dict__
+        cells = zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True)
+        names = frozenset(name for name, cell in cells if _contents(cell) is function)
+        try:
+            result = _changed(wrapper, runtime, CellType(result), _calling_ours, names)
+        except ObstacleError:
+            where = place_of(wrapper)
+            raise ObstacleError(f"has a decorator that cannot be followed ({where})") from None
+        function = wrapper
     return result
 
 
-def _like(function: FunctionType, code: CodeType, closure: list[CellType]) -> FunctionType:
-    result = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(closure))
+def _changed(
+    function: FunctionType, runtime: object, ours: CellType, change: Change, names: frozenset[str]
+) -> FunctionType:
+    code = function.__code__
+    linecache.checkcache(code.co_filename)
+    linecache.lazycache(code.co_filename, function.__globals__)
+    compiled = _changed_code(code, code.co_filename, change, names)
+    if isinstance(compiled, str):
+        raise ObstacleError(compiled)
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    cells |= {RUNTIME: CellType(runtime), _OURS: ours}
+    closure = tuple(cells[free] for free in compiled.co_freevars)
+    result = FunctionType(compiled, function.__globals__, None, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
-    functools.update_wrapper(result, function, updated=())
     return result
+
+
+def _with_fusion(code: CodeType, tree: ast.FunctionDef, builtins: frozenset[str]) -> bool:
+    if code.co_argcount == 0:
+        return False
+    rewriter = Rewriter(code, tree, builtins)
+    tree.body = [_prologue(tree), *rewriter.block(tree.body)]
+    tree.args.kwonlyargs.append(ast.arg(WAITING))
+    tree.args.kw_defaults.append(None)
+    return rewriter.expressions.changed
+
+
+def _calling_ours(code: CodeType, tree: ast.FunctionDef, names: frozenset[str]) -> bool:
+    """Only a wrapper's calls of the function change. Any other use still gets the original."""
+    callees = [node.func for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    found = [each for each in callees if isinstance(each, ast.Name) and each.id in names]
+    for callee in found:
+        callee.id = _OURS
+    return bool(found)
 
 
 # Code holds no reference to a class, so this keeps none alive.
 @functools.lru_cache(maxsize=1024)
-def _rewritten(code: CodeType, file: str, builtins: frozenset[str]) -> CodeType | str:
+def _changed_code(
+    code: CodeType, file: str, change: Change, names: frozenset[str]
+) -> CodeType | str:
     """The new code, or why there is none. Code objects compare equal whatever their files."""
-    if code.co_flags & _SUSPENDS or code.co_argcount == 0:
+    if code.co_flags & _SUSPENDS:
         return "is not a plain method"
     if _SEE_VARIABLES.intersection(code.co_names):
         return "may inspect its own variables"
@@ -118,16 +143,9 @@ def _rewritten(code: CodeType, file: str, builtins: frozenset[str]) -> CodeType 
         path = _locate(code)
         if isinstance(path, str):
             return path
-        tree = copy.copy(path[-1])
-        assert isinstance(tree, ast.FunctionDef)
-        rewriter = Rewriter(code, tree, builtins)
-        tree.body = [_prologue(tree), *rewriter.block(tree.body)]
-        if not rewriter.expressions.changed:
+        if not change(code, path[-1], names):
             return "does nothing with a layer's output that could be fused"
-        tree.args = copy.copy(tree.args)
-        tree.args.kwonlyargs = [*tree.args.kwonlyargs, ast.arg(WAITING)]
-        tree.args.kw_defaults = [*tree.args.kw_defaults, None]
-        return _build(code, [*path[:-1], tree])
+        return _build(code, path)
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -183,7 +201,7 @@ def _prologue(tree: ast.FunctionDef) -> ast.stmt:
     args += [f"*{spec.vararg.arg}"] if spec.vararg else []
     kwargs = [f"{argument.arg!r}: {argument.arg}," for argument in spec.kwonlyargs]
     kwargs += [f"**{spec.kwarg.arg}"] if spec.kwarg else []
-    call = f"{RUNTIME}.run({_ITSELF}, ({''.join(args)}), {{{''.join(kwargs)}}})"
+    call = f"{RUNTIME}.run({_OURS}, ({''.join(args)}), {{{''.join(kwargs)}}})"
     statement = ast.parse(f"if {WAITING} is None: return {call}").body[0]
     for node in ast.walk(statement):
         ast.copy_location(node, tree.args.args[0] if tree.args.args else tree.args.posonlyargs[0])
@@ -193,7 +211,7 @@ def _prologue(tree: ast.FunctionDef) -> ast.stmt:
 def _build(code: CodeType, path: list[Any]) -> CodeType:
     """Compiles the last of `path` with the original's free variables, file and line numbers."""
     *enclosing, tree = path
-    free = [*code.co_freevars, RUNTIME, _ITSELF]
+    free = [*code.co_freevars, RUNTIME, _OURS]
     # The scaffold is never run. Its arguments become free variables, and its class mangles names.
     owner = ["_", *(node.name for node in enclosing if isinstance(node, ast.ClassDef))][-1]
     body = "pass" if tree.name in free else f"global {tree.name}"

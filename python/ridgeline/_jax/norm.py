@@ -100,8 +100,8 @@ def _mapped_as_samples(run: Callable[[Arrays], Arrays]) -> Callable[[Arrays], Ar
         samples = whole["input"].shape[1]
         shared = {name: array.dtype for name, array in whole.items() if array.ndim == 2}
         for name in shared:
-            mapped = whole[name][:, None].astype(wide_dtype(whole["input"]))
-            whole[name] = jnp.repeat(mapped, samples, axis=1)
+            row = whole[name][:, None].astype(wide_dtype(whole["input"]))
+            whole[name] = jnp.repeat(row, samples, axis=1)
         joined = wrapped({name: jax.lax.collapse(array, 0, 2) for name, array in whole.items()})
         results = {name: a.reshape(count, samples, *a.shape[1:]) for name, a in joined.items()}
         for name, dtype in shared.items():

@@ -106,13 +106,13 @@ def with_bias_added(input: Tensor, bias: Tensor) -> Tensor:
 
 
 def with_pytorch_functions(operands: Operands, running: Running, options: Options) -> Tensor:
-    """For a tensor subclass or a mode, which knows those and not ours."""
+    """For a tensor subclass, which knows those and not ours."""
     x, weight, bias, residual, input_bias, slope = operands
     x = x if input_bias is None else with_bias_added(x, input_bias)
     per_sample = any(each is not None and each.dim() == 2 for each in (weight, bias))
-    affine = (None, None) if per_sample else (weight, bias)
+    scale, shift = (None, None) if per_sample else (weight, bias)
     if options.kind == GROUP:
-        z = functional.group_norm(x, options.groups, *affine, options.eps)
+        z = functional.group_norm(x, options.groups, scale, shift, options.eps)
     else:
         momentum = running.momentum
         if running.batches is not None:
@@ -120,7 +120,7 @@ def with_pytorch_functions(operands: Operands, running: Running, options: Option
             momentum = 1 / float(running.batches) if momentum is None else momentum
         norm = functional.batch_norm if options.kind == BATCH else functional.instance_norm
         scalars = (options.use_input_stats, momentum or 0.0, options.eps)
-        z = norm(x, running.mean, running.var, *affine, *scalars)
+        z = norm(x, running.mean, running.var, scale, shift, *scalars)
     if per_sample:
         z = z if weight is None else z * _spread(weight, z)
         z = z if bias is None else with_bias_added(z, bias)

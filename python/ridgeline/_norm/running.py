@@ -1,5 +1,7 @@
 """Updates running statistics with plain ops, on the routes where the kernel does not."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -65,10 +67,11 @@ def update_under_transform(
 ) -> None:
     """torch.func.grad forbids writes to captured tensors, yet PyTorch's batch norm makes these."""
     if not is_compiling():
-        *held, momentum = running
-        bare = [t if t is None else internals.untracked(t) for t in (*held, mean, var)]
+        tensors = (running.mean, running.var, running.batches, mean, var)
+        bare: list[Any] = [t if t is None else internals.untracked(t) for t in tensors]
         if not any(t is not None and internals.is_transformed(t) for t in bare):
-            *held, mean, var = bare
+            own_mean, own_var, batches, mean, var = bare
+            running = Running(own_mean, own_var, batches, running.momentum)
             with internals.without_transforms():
-                return update(Running(*held, momentum), mean, var, elements, options)
+                return update(running, mean, var, elements, options)
     return update(running, mean, var, elements, options)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ridgeline._sparse import product
+from ridgeline._sparse.operands import check_operand
 from ridgeline._sparse.ops import PACKING_VERSION, check_weight_dtype, form_of, packed_bytes
 from ridgeline._sparse.weight import SparseWeight, compress
 
@@ -31,8 +32,8 @@ def _cslt_compress(input: Tensor) -> Tensor:
 
 
 def _opened(function: str, compressed: Tensor, dense: Tensor) -> SparseWeight:
-    product.check_operand(function, "compressed_A", compressed, Tensor)
-    product.check_operand(function, "dense_B", dense, Tensor)
+    check_operand(function, "compressed_A", compressed, Tensor)
+    check_operand(function, "dense_B", dense, Tensor)
     check_weight_dtype(function, "compressed_A", compressed.dtype)
     if compressed.dim() == dense.dim() == 2 and dense.shape[0] % 4 == 0:
         # Compiled code is specialised to the weight's shape.

@@ -16,7 +16,8 @@ from torch.nn.modules import batchnorm
 from torch.nn.modules import module as every_module
 from torch.nn.utils import parametrizations, parametrize
 
-NormBase, BatchNormBase = batchnorm._NormBase, batchnorm._BatchNorm
+NormBase = batchnorm._NormBase
+BatchNormBase = batchnorm._BatchNorm
 InstanceNormBase = nn.modules.instancenorm._InstanceNorm
 WeightNormParametrization = parametrizations._WeightNorm
 
@@ -99,7 +100,7 @@ def hook_tables(module: nn.Module) -> tuple[dict[int, Any], ...]:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    return any(len(hooks) > 0 for hooks in hook_tables(module))
+    return sum(map(len, hook_tables(module))) > 0  # a generator is slow to compile
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
@@ -185,7 +186,7 @@ def untracked(tensor: Tensor) -> Tensor:
 
 def node_class(function: type[torch.autograd.Function]) -> Any:
     """Autograd calls its `apply` for backward."""
-    return function._backward_cls  # type: ignore[attr-defined]
+    return function._backward_cls
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -36,14 +36,21 @@ def needs_plain_backward(grad: Tensor) -> bool:
     )
 
 
+def _has_own_handler(kind: type) -> bool:
+    handler = getattr(kind, "__torch_function__", None)
+    return handler is not None and not (handler.__module__ or "torch.").startswith(_PASS_THROUGH)
+
+
+def in_users_mode() -> bool:
+    """Whether a `TorchFunctionMode` may give PyTorch's functions a meaning of its own."""
+    modes = () if is_dynamo_compiling() else internals.function_modes()
+    return any(_has_own_handler(type(mode)) for mode in modes)
+
+
 def expects_pytorch_functions(*tensors: Any) -> bool:
-    """Whether a tensor subclass or a mode may give PyTorch's functions a meaning of its own."""
-    handlers = [type(t) for t in tensors if type(t) not in (Tensor, nn.Parameter, type(None))]
-    if not is_dynamo_compiling():
-        handlers += [type(mode) for mode in internals.function_modes()]
-    for kind in handlers:
-        handler = getattr(kind, "__torch_function__", None)
-        if handler is not None and not (handler.__module__ or "torch.").startswith(_PASS_THROUGH):
+    """Whether a tensor subclass may do so."""
+    for kind in [type(t) for t in tensors if type(t) not in (Tensor, nn.Parameter, type(None))]:
+        if _has_own_handler(kind):
             return True
         # Such as DTensor. The tracers' own tensors take any op.
         dispatch = getattr(kind, "__torch_dispatch__", _PLAIN_DISPATCH)

@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 from torch.compiler import is_dynamo_compiling
 
 from ridgeline._torch import native
-from ridgeline._torch.modes import expects_pytorch_functions, needs_plain_ops
+from ridgeline._torch.modes import needs_plain_ops
 from ridgeline._weight_norm.route import weights
 
 # These bound what one batch holds in memory before its layers have run.
@@ -47,7 +47,7 @@ class Batching:
         self.sources = [s for s in sources if s.in_graph] if self.records_graph else sources
 
     def may_compute(self, like: Tensor) -> bool:
-        return not (like.is_meta or needs_plain_ops() or expects_pytorch_functions())
+        return not (like.is_meta or needs_plain_ops())
 
     def compute(self, vs: list[Tensor], gs: list[Tensor], dims: list[int]) -> Sequence[Tensor]:
         try:

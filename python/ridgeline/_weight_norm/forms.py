@@ -87,8 +87,9 @@ def _hooked_property(name: str) -> property:
         if HOLDING in own and name in own[HOLDING]:
             return own[HOLDING][name]
         source = own[SOURCES].get(name) if SOURCES in own else None
-        in_replica = source is None or source.parameters is not own[internals.PARAMETERS]
-        weight = None if in_replica else batched_weight(source)
+        weight = None
+        if source is not None and source.parameters is own[internals.PARAMETERS]:  # no replica
+            weight = batched_weight(source)
         return hooks(module)[name].compute_weight(module) if weight is None else weight
 
     def assign(module: nn.Module, value: Tensor) -> None:

@@ -11,6 +11,7 @@ class Parts(nn.Module):
     def __init__(self):
         super().__init__()
         self.conv = nn.Conv1d(4, 4, 1)
+        self.narrow = nn.Conv1d(3, 4, 1)
         self.norm = nn.BatchNorm1d(4)
         self.other = nn.GroupNorm(2, 4)
         self.relu = nn.ReLU(inplace=True)

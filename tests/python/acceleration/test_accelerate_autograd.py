@@ -4,8 +4,10 @@ import pytest
 import torch
 from parts import Block, sequences
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
-from model_checks import assert_same_results, twins
+from model_checks import assert_same_results, fusions, twins
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -43,6 +45,33 @@ def test_batches_are_counted_without_running_statistics(device):
         model.norm.running_mean = model.norm.running_var = None
     assert_same_results(plain, fast, sequences(device))
     assert fast.norm.num_batches_tracked == 1
+
+
+def test_an_empty_batch_is_counted(device):
+    models = twins(Block(), device)
+    for model in models:
+        model(sequences(device)[:0])
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_checkpoint_is_recomputed_without_the_users_mode(batched):
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **kwargs or {})
+
+    wrap = nn.utils.parametrizations.weight_norm if batched else lambda layer: layer
+    layers = [wrap(nn.Conv1d(4, 4, 1)), nn.BatchNorm1d(4), nn.ReLU(), wrap(nn.Conv1d(4, 4, 1))]
+    models, x, gradients = twins(nn.Sequential(*layers)), sequences().requires_grad_(), []
+    for model in models:
+        seen = []
+        with Watching():
+            gradients += torch.autograd.grad(checkpoint(model, x, use_reentrant=False).sum(), x)
+        assert nn.functional.batch_norm in seen
+    torch.testing.assert_close(*gradients)
+    assert_same_results(*(model.eval() for model in models), x.detach())
+    assert fusions(models[1])["1"] == "relu"
 
 
 def test_a_norm_has_run_when_a_later_layer_raises(device):

@@ -1,5 +1,6 @@
 """Whatever a `forward` does, its results stay the same, and only what is safe is fused."""
 
+import collections
 import contextlib
 
 import pytest
@@ -117,6 +118,38 @@ def settings_tested_in_between(self, x):
     if self.drop.p > 0.9 or self.tail is None:
         x = x * 2
     return self.relu(y), x
+
+
+@case(None)
+def statistic_copied_in_between(self, x):
+    y = self.norm(x)
+    copied = self.norm.running_mean[[0, 1]]
+    return self.relu(y), copied
+
+
+@case(None)
+def users_container_indexed_in_between(self, x):
+    table = collections.defaultdict(self.norm.running_mean.clone)
+    y = self.norm(x)
+    copied = table["mean"]
+    return self.relu(y), copied
+
+
+@case(None)
+def statistic_read_after_an_exception(self, x):
+    try:
+        return self.relu(self.norm(x) + self.narrow(x))
+    except RuntimeError:
+        return x - self.norm.running_mean[:, None]
+
+
+@case(None)
+def mode_restored_after_an_exception(self, x):
+    with contextlib.suppress(RuntimeError), contextlib.ExitStack() as stack:
+        stack.callback(self.norm.train, self.training)
+        self.norm.eval()
+        x = self.relu(self.norm(x) + self.narrow(x))
+    return x * 2
 
 
 @case("silu")

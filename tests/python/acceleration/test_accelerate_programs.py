@@ -22,6 +22,7 @@ BUFFER_READS = [
     "({} + self.norm.running_var[:, None].expand(3, 4, 5))",
     "({} * (1 + self.norm.num_batches_tracked))",
     "(self.norm.running_mean.sum() + {})",
+    "({} + self.norm.running_mean[[1]])",
 ]
 PATCHES = [
     "self.norm.eps = 0.3",
@@ -36,6 +37,7 @@ PATCHES = [
     "torch.nn.GroupNorm.forward = lambda self, x: x.cos()",
 ]
 FAILURES = ["raise KeyError", "a = self.conv(b[:, :3])", "b = self.norm(c[:1, :, :1])", "self.gone"]
+FAILURES += ["c = self.relu(self.norm(a) + self.narrow(b))"] * 2
 HEADS = [
     ["if self.training:"],
     ["if self.training:", "else:"],

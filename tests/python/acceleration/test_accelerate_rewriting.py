@@ -74,7 +74,11 @@ def without_wraps(forward):
 
 def with_options(shift):
     def decorate(forward):
-        return functools.wraps(forward)(lambda self, x: forward(self, x=x) + shift)
+        @functools.wraps(forward)
+        def wrapper(*args):
+            return forward(args[0], x=args[1]) + shift * len(forward.__code__.co_varnames)
+
+        return wrapper
 
     return decorate
 
@@ -93,6 +97,20 @@ def test_a_decorated_forward_is_fused_and_its_decorator_gets_a_real_result(decor
     plain, fast = twins(nn.Sequential(inner, nn.ReLU()))
     assert_same_results(plain, fast, sequences())
     assert fusions(fast) == {"0.norm": "silu", "0.other": None}
+
+
+def test_a_decorator_that_uses_its_function_gets_the_original():
+    def forward(self, x):
+        return self.silu(self.norm(x))
+
+    def wrapper(self, x):
+        forward.calls += scales[forward]
+        return forward(self, x)
+
+    forward.calls, scales = 0, {forward: 2}
+    fast = twins(type("Model", (Parts,), {"forward": functools.wraps(forward)(wrapper)})())[1]
+    fast(sequences())
+    assert (forward.calls, fusions(fast)["norm"]) == (2, "silu")
 
 
 def test_a_decorator_that_hides_its_function_is_named():

@@ -38,6 +38,14 @@ def test_a_swapped_layer_takes_a_residual_and_an_activation(device):
     torch.testing.assert_close(fast(x), functional.silu(plain.norm(plain.conv(x))).relu())
 
 
+@pytest.mark.parametrize("kept", [torch.ones(2), nn.GELU()], ids=["tensor", "module"])
+def test_other_code_keeps_something_under_the_name_activation(kept):
+    plain, fast = twins(Block())
+    plain.norm.activation = fast.norm.activation = kept
+    assert_same_results(plain, fast, sequences())
+    assert "fused with relu" in ridgeline.explain(fast)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_opacus_finds_batch_norm():
     validator = pytest.importorskip("opacus.validators").ModuleValidator

@@ -48,6 +48,8 @@ def test_results_and_counts(device, architecture):
     norms, swapped = map(int, re.match(r"(\d+) norms: (\d+)", ridgeline.explain(fast)).groups())
     found = (norms, swapped, count_fused(fast)[0], len(absorbed_biases(fast)))
     assert found == COUNTS[architecture.name]
+    layer_norms = sum(isinstance(module, torch.nn.LayerNorm) for module in fast.modules())
+    assert swapped == (0 if architecture.title == "Bit" else norms - layer_norms)
 
 
 def distance(found, exact):
@@ -76,8 +78,6 @@ def test_16_bits_are_as_close_to_float64_as_pytorchs(architecture, dtype, channe
         assert distance(ours[part], reference[part]) < 2 * distance(theirs[part], reference[part])
 
 
-def test_nearly_all_norms_are_swapped():
+def test_the_manual_lists_every_architecture():
     assert list(COUNTS) == [architecture.name for architecture in ARCHITECTURES]
-    norms, swapped, *_ = map(sum, zip(*COUNTS.values(), strict=True))
     assert len(COUNTS) >= 25
-    assert swapped >= 0.95 * norms

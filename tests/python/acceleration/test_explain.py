@@ -66,8 +66,9 @@ def unknown_activation(self, x):
 
 
 def broadcast(self, x):
+    row = x[:1]
     y = self.norm(x)
-    return self.relu(y + x[:1])
+    return self.relu(y + row)
 
 
 def by_keyword(self, x):
@@ -91,7 +92,7 @@ def line_at_the_place(text):
         (used_twice, "its output is needed as it is", "return self.silu(y) + y"),
         (overtaken, "other code runs before its output is used", "x = x.cos()"),
         (unknown_activation, "the function that comes next", "return torch.tanh(self.norm(x))"),
-        (broadcast, "differs in shape", "return self.relu(y + x[:1])"),
+        (broadcast, "differs in shape", "return self.relu(y + row)"),
         (by_keyword, "does nothing with a layer's output", "def by_keyword(self, x):"),
     ],
 )

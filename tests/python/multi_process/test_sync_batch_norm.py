@@ -248,7 +248,7 @@ def test_nccl(tmp_path):
 def test_without_a_process_group_it_is_batch_norm(device):
     plain, _ = twins(Block(), device)
     fast = ridgeline.accelerate(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain)))
-    assert type(fast.norm) is SyncBatchNorm
+    assert isinstance(fast.norm, SyncBatchNorm)
     assert_same_results(plain, fast, torch.randn(3, 4, 6).to(device, torch.float64))
     assert type(ridgeline.restore(fast).norm) is nn.SyncBatchNorm
 

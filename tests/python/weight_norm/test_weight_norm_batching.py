@@ -267,3 +267,19 @@ def test_cached_weight_is_the_one_used():
                 torch.autograd.grad(model(sample().fill_(1)).sum(), model.third.weight)
             )
     torch.testing.assert_close(*gradients)
+
+
+@every_form
+def test_parameters_made_in_inference_mode(form):
+    with torch.inference_mode():
+        (plain, fast), x = pair(form), sample()
+        torch.testing.assert_close(fast(x), plain(x))
+
+
+@every_form
+def test_no_hook_runs_for_an_unused_layers_gradient(form):
+    fast, accumulated = pair(form)[1], []
+    for parameter in fast.unused.parameters():
+        parameter.register_post_accumulate_grad_hook(accumulated.append)
+    fast(sample()).sum().backward()
+    assert accumulated == []
