@@ -306,6 +306,11 @@ Ref expect(PyObject* /*self*/, Arguments arguments) {
   return Ref::to(arguments[2]);
 }
 
+Ref iterate(PyObject* /*self*/, Arguments arguments) {
+  return is_stock_container(arguments[2]) ? items_of(arguments[2])
+                                          : in_python("iterate"_name, arguments);
+}
+
 Ref attribute(PyObject* /*self*/, Arguments arguments) {
   PyObject *owner = arguments[2], *name = arguments[3];
   if (is_module(owner) && PyUnicode_Check(name)) {

@@ -16,6 +16,7 @@ Ref settle(PyObject* self, Arguments arguments);
 Ref flush(PyObject* self, Arguments arguments);
 Ref leave(PyObject* self, Arguments arguments);
 Ref attribute(PyObject* self, Arguments arguments);
+Ref iterate(PyObject* self, Arguments arguments);
 Ref expect(PyObject* self, Arguments arguments);
 
 }  // namespace ridgeline::pytorch::chain

@@ -26,6 +26,7 @@ PyMODINIT_FUNC PyInit_eager() try {
                                     function<chain::attribute, 4>("attribute"),
                                     function<chain::attribute, 4>("method"),
                                     function<chain::expect, 4>("expect"),
+                                    function<chain::iterate, 3>("iterate"),
                                     function<call_batched, 4>("call_batched"),
                                     function<batched_weight, 1>("batched_weight"),
                                     {}};

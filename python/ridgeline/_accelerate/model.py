@@ -121,7 +121,7 @@ def _batch_weights(model: nn.Module) -> None:
 def _restore(module: nn.Module) -> None:
     vars(module).pop(rules.EXCLUDED, None)
     uninstall(module)
-    if layers.BUILT not in vars(module):
+    if forms.BUILT not in vars(module):
         forms.give_back(module)
 
 

@@ -50,9 +50,10 @@ class Plan:
         unsafe: set[weakref.ref[Source]] = set()
         for reference, allowed, sources in self.holders:
             if (module := reference()) is not None:
-                before, after = internals.forward_hooks(module)
+                own = module.__dict__
+                before, after = own[internals.FORWARD_PRE_HOOKS], own[internals.FORWARD_HOOKS]
                 # A hook that runs between two layers may write to any later one.
-                if after and len(after) > (forms.HOLDING in vars(module)):
+                if after and len(after) > (forms.HOLDING in own):
                     return []
                 # This one may move, gather or rewrite parameters just before they are used.
                 if len(before) > allowed:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm as TorchHook
 
@@ -19,9 +20,14 @@ from ridgeline._torch.models import is_pytorchs, is_replaced
 from ridgeline._weight_norm.batching import Source, batched_weight
 from ridgeline._weight_norm.route import weights
 
+BUILT = "_ridgeline_built_weight_norm"
+"""Marks a layer of `ridgeline.nn.weight_norm`."""
+
 SOURCES = "_ridgeline_sources"
 HOLDING = "_ridgeline_held_weights"
 """A layer with this attribute has one forward hook that is Ridgeline's own."""
+
+_SMALL = 1 << 19
 
 _FORMULAS = [
     (kind, name, is_pytorchs(getattr(kind, name), name) and getattr(kind, name).__code__)
@@ -34,9 +40,15 @@ def is_patched() -> bool:
     return any(getattr(getattr(k, name), "__code__", None) is not c for k, name, c in _FORMULAS)
 
 
+def _is_for_pytorch(v: Tensor, g: Tensor) -> bool:
+    """On a GPU one small weight costs only host time, and PyTorch's op takes less of that."""
+    small = v.is_cuda and v.numel() <= _SMALL and v.dtype == g.dtype and v.is_contiguous()
+    return (small and not is_dynamo_compiling()) or is_patched()
+
+
 class Parametrization(TorchParametrization):
     def forward(self, weight_g: Tensor, weight_v: Tensor) -> Tensor:
-        if is_patched():
+        if _is_for_pytorch(weight_v, weight_g):
             return super().forward(weight_g, weight_v)
         return weights([weight_v], [weight_g], [self.dim], 0.0)[0]
 
@@ -46,9 +58,9 @@ class Parametrization(TorchParametrization):
 
 class Hook(TorchHook):
     def compute_weight(self, module: nn.Module) -> Tensor:
-        if is_patched():
-            return super().compute_weight(module)
         v, g = getattr(module, self.name + "_v"), getattr(module, self.name + "_g")
+        if BUILT not in module.__dict__ and _is_for_pytorch(v, g):
+            return super().compute_weight(module)
         return weights([v], [g], [self.dim], 0.0)[0]
 
     def __call__(self, module: nn.Module, inputs: Any) -> None:

@@ -14,8 +14,6 @@ from ridgeline._weight_norm.route import dim_code
 
 Layer = TypeVar("Layer", bound=nn.Module)
 
-BUILT = "_ridgeline_built_weight_norm"
-
 
 def weight_norm(module: Layer, name: str = "weight", dim: int | None = 0) -> Layer:
     """Replaces the parameter `name` by `name_g` and `name_v`, from which it is computed when read.
@@ -41,7 +39,7 @@ def weight_norm(module: Layer, name: str = "weight", dim: int | None = 0) -> Lay
     for suffix, value in (("_g", norms.reshape(()) if dim == -1 else norms), ("_v", weight.data)):
         module.register_parameter(name + suffix, nn.Parameter(value, weight.requires_grad))
     module.register_forward_pre_hook(TorchHook(name, dim))
-    vars(module)[BUILT] = True
+    vars(module)[forms.BUILT] = True
     forms.take_over(module)
     return module
 
@@ -65,7 +63,7 @@ def remove_weight_norm(module: Layer, name: str = "weight") -> Layer:
     if not forms.names(module):
         forms.give_back(module)
         forms.drop_loaders(vars(module))
-        vars(module).pop(BUILT, None)
+        vars(module).pop(forms.BUILT, None)
     return module
 
 

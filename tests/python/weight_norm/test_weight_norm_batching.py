@@ -47,7 +47,8 @@ def test_same_results_from_one_batch(device, form, batches):
     plain, fast = pair(form, device)
     assert list(fast.state_dict()) == list(plain.state_dict())
     assert_same_results(plain, fast, sample(device))
-    assert batches == [4, 1] * 2  # `first` is called twice
+    # `first` is called twice. On a GPU that second, small weight is left to PyTorch.
+    assert batches == ([4, 1] if device == "cpu" or form == "ridgeline" else [4]) * 2
     assert all(parameter.grad is None for parameter in fast.unused.parameters())
     assert ridgeline.explain(fast).count("computed together") == 4
     with torch.inference_mode():
