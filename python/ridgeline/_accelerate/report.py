@@ -109,7 +109,8 @@ def _weight_status(module: nn.Module, name: str, batched: set[Source]) -> str:
         "it is the only one in its accelerated model, or a hook or a write through .data may come"
         " before it"
     )
-    return f"taken over, computed alone (by PyTorch if it is small and on a GPU): {_placed(reason, module)}"
+    done = "taken over, computed alone (by PyTorch if it is small and on a GPU)"
+    return f"{done}: {_placed(reason, module)}"
 
 
 def _standing_obstacle(norm: nn.Module, callers: list[nn.Module]) -> str | None:
