@@ -160,16 +160,16 @@ def _essence(code: CodeType) -> tuple[object, ...]:
     return code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
 
 
-def _compile(statements: list[ast.stmt], like: CodeType) -> list[CodeType]:
+def _compile(statements: list[ast.stmt], like: CodeType, function: Any) -> list[CodeType]:
     module = ast.fix_missing_locations(ast.Module(statements, []))
     future = like.co_flags & __future__.annotations.compiler_flag
     compiled = compile(module, like.co_filename, "exec", flags=future, dont_inherit=True)
-    return [code for code in _nested_code(compiled) if code.co_name == like.co_name]
+    return [code for code in _nested_code(compiled) if code.co_name == function.name]
 
 
 def _path_to(node: ast.AST, code: CodeType) -> list[ast.stmt] | None:
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.FunctionDef) and child.name == code.co_name:
+        if isinstance(child, ast.FunctionDef):  # by its line, since some code gets a new name
             first = child.decorator_list[0] if child.decorator_list else child
             if first.lineno == code.co_firstlineno:
                 return [child]
@@ -187,7 +187,7 @@ def _locate(code: CodeType) -> list[ast.stmt] | str:
             return "has no source to read"
         # Bytecode depends on the imports compiled with it, and notebooks compile each statement.
         for statements in (module.body, path[:1]):
-            if any(_essence(other) == _essence(code) for other in _compile(statements, code)):
+            if _essence(code) in map(_essence, _compile(statements, code, path[-1])):
                 return path
     except SyntaxError:
         pass
@@ -217,4 +217,5 @@ def _build(code: CodeType, path: list[Any]) -> CodeType:
     body = "pass" if tree.name in free else f"global {tree.name}"
     scaffold: Any = ast.parse(f"class {owner}:\n def _({', '.join(free)}): {body}").body[0]
     scaffold.body[0].body.append(tree)
-    return _compile([scaffold], code)[0].replace(co_qualname=code.co_qualname)
+    compiled = _compile([scaffold], code, tree)[0]
+    return compiled.replace(co_name=code.co_name, co_qualname=code.co_qualname)

@@ -24,12 +24,13 @@ BUFFER_READS = [
     "(self.norm.running_mean.sum() + {})",
     "({} + self.norm.running_mean[[1]])",
 ]
+# None changes what an earlier call saved for backward: PyTorch's own gradient would be wrong.
 PATCHES = [
     "self.norm.eps = 0.3",
-    "self.norm.train(not self.training)",
-    "self.norm.running_mean += 1",
-    "self.norm.weight.data.mul_(0.9)",
-    "self.conv.bias.data.add_(1)",
+    "self.norm.eval()",
+    "self.norm.running_mean = self.norm.running_mean + 1",
+    "self.norm.weight = torch.nn.Parameter(self.norm.weight * 0.9)",
+    "self.conv.bias = torch.nn.Parameter(self.conv.bias + 1)",
     "self.silu, self.relu = self.relu, self.silu",
     "self.skip.forward = torch.tanh",
     "self.silu.register_forward_hook(lambda module, inputs, output: output * 0.5)",
