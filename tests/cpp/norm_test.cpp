@@ -183,6 +183,11 @@ struct Trial {
     if (!prelu) return;
     expect_by_channel(grad_input_bias.values(), formula.dinput_bias);
     expect_by_channel(grad_slope.values(), formula.dslope);
+
+    forward.output = input.view(dtype, sizes, strides);
+    with_workspace(device, norm_forward_workspace(forward, options),
+                   [&](const Context& context) { norm_forward(forward, options, context); });
+    expect(input.values(), strides, formula.y);
   }
 };
 

@@ -265,7 +265,7 @@ Ref call_with(PyObject* /*self*/, Arguments arguments) {
 
 Ref add(PyObject* /*self*/, Arguments arguments) {
   const Waiting waiting(arguments);
-  const Ref left = current(Ref::to(arguments[2])), right = current(Ref::to(arguments[3]));
+  Ref left = current(Ref::to(arguments[2])), right = current(Ref::to(arguments[3]));
   const bool in_place = arguments[4] == Py_True;
   if (is_pending_norm(left) || (is_pending(left) && !is_pending(right))) {
     const Ref term = waiting.result_of(right, waiting.reason("SECOND_TERM"_name));
