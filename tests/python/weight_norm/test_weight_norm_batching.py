@@ -14,6 +14,7 @@ import ridgeline
 from model_checks import assert_same_results
 from ridgeline._weight_norm import batching, forms
 from weight_norm_models import (
+    FORMS,
     Net,
     every_form,
     halve_weight,
@@ -47,13 +48,23 @@ def test_same_results_from_one_batch(device, form, batches):
     plain, fast = pair(form, device)
     assert list(fast.state_dict()) == list(plain.state_dict())
     assert_same_results(plain, fast, sample(device))
-    # `first` is called twice. On a GPU that second, small weight is left to PyTorch.
-    assert batches == ([4, 1] if device == "cpu" or form == "ridgeline" else [4]) * 2
+    assert batches == [4, 1] * 2  # `first` is called twice
     assert all(parameter.grad is None for parameter in fast.unused.parameters())
     assert ridgeline.explain(fast).count("computed together") == 4
     with torch.inference_mode():
         x = sample(device)
         torch.testing.assert_close(fast(x), plain(x))
+
+
+@pytest.mark.gpu
+@every_form
+@pytest.mark.parametrize("width", [4, 1024])
+def test_a_small_weight_on_its_own_is_left_to_pytorch(form, width, batches):
+    plain = nn.Linear(width, width, device="cuda")
+    fast = ridgeline.accelerate(FORMS[form](copy.deepcopy(plain)))
+    batches.clear()
+    torch.testing.assert_close(fast.weight, plain.weight)
+    assert batches == ([] if width == 4 and form != "ridgeline" else [1])
 
 
 def test_batches_are_bounded(batches, monkeypatch):
