@@ -64,13 +64,16 @@ TEST(Plan, BackwardOfOneSmallSampleTakesOneLaunch) {
 }
 
 TEST(Plan, SmallChannelsFirstBatchNormTakesOneLaunchEachWay) {
-  for (const Dims& sizes : {Dims{4, 64, 64}, Dims{1, 64, 112 * 112 * 2}, Dims{16, 256, 196}}) {
+  for (const Dims& sizes : {Dims{4, 64, 64}, Dims{2, 64, 56 * 56}, Dims{16, 256, 196}}) {
     const Problem problem = problem_of(NormKind::batch, sizes, {0, 1, 2});
     EXPECT_EQ(make_plan(problem, kForward, true, h100(), {}).strategy, Strategy::block);
     const Plan backward = make_plan(problem, kBackward, true, h100(), {});
     EXPECT_EQ(backward.strategy, Strategy::block);
     EXPECT_TRUE(backward.finishes);
   }
+  // Here three kernels that fill the card are faster.
+  const Problem longer = problem_of(NormKind::batch, {8, 64, 56 * 56}, {0, 1, 2});
+  EXPECT_EQ(make_plan(longer, kForward, true, h100(), {}).strategy, Strategy::rows);
 }
 
 TEST(Plan, OddSizesKeepFullPacks) {

@@ -1,5 +1,7 @@
 #include "rules.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 
 namespace ridgeline::pytorch {
@@ -25,12 +27,42 @@ Ref optional_attribute(PyObject* object, PyObject* name) {
   return {};
 }
 
+using Getter = PyObject* (*)(PyObject*);
+
+// Reading these as attributes calls the process's audit hooks, which libraries such as filelock
+// install in Python. The functions are public, but outside the limited API. Null for other names.
+Getter function_getter(PyObject* name) {
+  for (const auto& [attribute, symbol] :
+       {std::pair{"__code__", "PyFunction_GetCode"},
+        std::pair{"__defaults__", "PyFunction_GetDefaults"},
+        std::pair{"__kwdefaults__", "PyFunction_GetKwDefaults"}}) {
+    if (PyUnicode_CompareWithASCIIString(name, attribute) == 0) {
+      return reinterpret_cast<Getter>(dlsym(RTLD_DEFAULT, symbol));
+    }
+  }
+  return nullptr;
+}
+
+bool is_function(PyObject* object) {
+  return python::type_of(object) == tables->function_class.get();
+}
+
+bool holds(const Guard& guard) {
+  if (guard.globals != nullptr) return entry(guard.globals, guard.name) == guard.value;
+  if (guard.getter == nullptr) {
+    return optional_attribute(guard.owner, guard.name).get() == guard.value;
+  }
+  PyObject* value = guard.getter(guard.owner);
+  return (value != nullptr ? value : Py_None) == guard.value;
+}
+
 std::vector<Guard> read_guards(PyObject* list) {
   std::vector<Guard> guards;
   python::for_each(list, [&](PyObject* guard) {
     PyObject* owner = item(guard, 0);
     guards.push_back({owner == Py_None ? nullptr : owner, item(guard, 1), item(guard, 2),
-                      PyModule_CheckExact(owner) ? PyModule_GetDict(owner) : nullptr});
+                      PyModule_CheckExact(owner) ? PyModule_GetDict(owner) : nullptr,
+                      is_function(owner) ? function_getter(item(guard, 1)) : nullptr});
     return true;
   });
   return guards;
@@ -74,14 +106,18 @@ Rule candidate_rule(const Module& module) {
     }
     function = get(own, "__func__"_name);
     if (Ref rule = optional_attribute(function.get(), "ridgeline_rule"_name)) {
-      const bool ours = get(rule, "entry"_name).get() ==
-                        optional_attribute(function.get(), "__code__"_name).get();
+      static const Getter get_code = function_getter("__code__"_name);
+      const bool ours =
+          is_function(function.get()) && holds({.owner = function.get(),
+                                                .name = "__code__"_name,
+                                                .value = get(rule, "entry"_name).get(),
+                                                .getter = get_code});
       return ours ? Rule(std::move(rule)) : Rule();
     }
   } else {
     function = optional_attribute(python::type_of(module.object()), "forward"_name);
   }
-  const bool plain = function && python::type_of(function.get()) == tables->function_class.get();
+  const bool plain = function && is_function(function.get());
   PyObject* rule = plain ? entry(tables->modules.get(), function.get()) : nullptr;
   return rule != nullptr ? Rule(Ref::to(rule)) : Rule();
 }
@@ -162,13 +198,9 @@ Ref bind_rules(PyObject* /*self*/, Arguments arguments) {
 
 bool guards_hold(std::span<const Guard> guards, const Module& module, PyObject* own_method) {
   return std::ranges::all_of(guards, [&](const Guard& guard) {
-    if (guard.globals != nullptr) return entry(guard.globals, guard.name) == guard.value;
-    PyObject* owner = guard.owner;
-    if (owner == nullptr) {
-      if (guard.name != own_method && module.own(guard.name) != nullptr) return false;
-      owner = python::type_of(module.object());
-    }
-    return optional_attribute(owner, guard.name).get() == guard.value;
+    if (guard.owner != nullptr) return holds(guard);
+    return (guard.name == own_method || module.own(guard.name) == nullptr) &&
+           optional_attribute(python::type_of(module.object()), guard.name).get() == guard.value;
   });
 }
 

@@ -25,6 +25,8 @@ struct Guard {
   PyObject *owner, *name, *value;
   /// The owner's, if that is a Python module.
   PyObject* globals;
+  /// Reads the attribute, if it is a function's code or defaults.
+  PyObject* (*getter)(PyObject*);
 };
 
 /// What Python's `Rule` holds, read once. That object owns this one, and all that it points to.

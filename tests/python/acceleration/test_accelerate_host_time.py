@@ -1,5 +1,6 @@
 """Host time follows the number of Python frames, which a test can count exactly."""
 
+import subprocess
 import sys
 
 import pytest
@@ -49,6 +50,21 @@ def test_a_fused_layer_enters_no_python_frame(device, norm, step):
 def test_a_residual_block_enters_its_forward_and_its_convolutions(device, block):
     convolutions = sum(isinstance(module, nn.Conv2d) for module in block().modules())
     assert frames_per_unit(lambda: [block()], device) <= 5 + convolutions
+
+
+AUDITED = """
+import sys, torch, torchvision, ridgeline
+model, x, events = ridgeline.accelerate(torchvision.models.resnet18()), torch.ones(2, 3, 32, 32), []
+model(x)
+sys.addaudithook(lambda event, arguments: events.append(event))
+model(x)
+print(len(events))
+"""
+
+
+def test_guards_call_no_audit_hook():
+    """Such a hook is a frame that `setprofile` does not show. It cannot be removed."""
+    assert subprocess.check_output([sys.executable, "-c", AUDITED], text=True) == "0\n"
 
 
 @pytest.mark.parametrize("form", [nn.utils.weight_norm, nn.utils.parametrizations.weight_norm])
