@@ -180,14 +180,15 @@ struct Trial {
     expect(output.values(), result_strides, formula.y);
     expect(grad_input.values(), result_strides, formula.dx);
     expect_by_channel(grad_weight.values(), formula.dweight);
-    if (!prelu) return;
-    expect_by_channel(grad_input_bias.values(), formula.dinput_bias);
-    expect_by_channel(grad_slope.values(), formula.dslope);
 
     forward.output = input.view(dtype, sizes, strides);
     with_workspace(device, norm_forward_workspace(forward, options),
                    [&](const Context& context) { norm_forward(forward, options, context); });
     expect(input.values(), strides, formula.y);
+
+    if (!prelu) return;
+    expect_by_channel(grad_input_bias.values(), formula.dinput_bias);
+    expect_by_channel(grad_slope.values(), formula.dslope);
   }
 };
 
