@@ -82,6 +82,8 @@ inline bool is_instance(PyObject* object, PyObject* type) {
   return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type)) != 0;
 }
 
+inline bool is_number(PyObject* object) { return PyFloat_Check(object) || PyLong_Check(object); }
+
 /// Borrowed, and null if it is absent.
 inline PyObject* entry(PyObject* dict, PyObject* key) {
   PyObject* value = PyDict_GetItemWithError(dict, key);

@@ -6,7 +6,6 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
-#include <ranges>
 #include <tuple>
 #include <vector>
 
@@ -20,8 +19,8 @@ bool is_misaligned(const T& value) {
     return reinterpret_cast<std::uintptr_t>(value.const_data_ptr()) % value.element_size() != 0;
   } else if constexpr (std::is_same_v<T, MaybeTensor>) {
     return value && is_misaligned(*value);
-  } else if constexpr (std::ranges::range<T>) {
-    return std::ranges::any_of(value, is_misaligned<std::ranges::range_value_t<T>>);
+  } else if constexpr (std::is_same_v<T, std::vector<Tensor>>) {
+    return std::ranges::any_of(value, is_misaligned<Tensor>);
   }
   return false;
 }
@@ -32,8 +31,8 @@ T realigned(T value) {
     if (is_misaligned(value)) value = torch::stable::clone(value);
   } else if constexpr (std::is_same_v<T, MaybeTensor>) {
     if (value) value = realigned(*value);
-  } else if constexpr (std::ranges::range<T>) {
-    for (auto& element : value) element = realigned(element);
+  } else if constexpr (std::is_same_v<T, std::vector<Tensor>>) {
+    for (Tensor& tensor : value) tensor = realigned(tensor);
   }
   return value;
 }

@@ -83,7 +83,7 @@ Tensor allocate_strided(Axes sizes, Axes strides, std::int32_t dtype, Device dev
     out_of_memory(std::accumulate(sizes.begin(), sizes.end(), aoti_torch_dtype_element_size(dtype),
                                   std::multiplies<>()));
   }
-  return cuda ? Tensor(handle) : with_huge_pages(Tensor(handle));
+  return with_huge_pages(Tensor(handle));
 }
 
 // Whether its axes, in some order, cover its memory once.

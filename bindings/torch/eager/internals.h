@@ -66,6 +66,10 @@ class Borrowed {
   TensorRef tensor_{reinterpret_cast<AtenTensorHandle>(&implementation_)};
 };
 
+inline bool is_dense_tensor(PyObject* object) {
+  return is_plain_tensor(object) && Borrowed(object).is_dense();
+}
+
 /// A list, with None for those that are absent.
 Ref from_tensors(std::span<const MaybeTensor> tensors);
 

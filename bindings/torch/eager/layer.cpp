@@ -22,7 +22,7 @@ std::int64_t channels_of(const Module& layer, const Rule& rule) {
 
 bool read_number(const Module& layer, PyObject* name, double& number) {
   PyObject* value = layer.own(name);
-  if (value == nullptr || !(PyFloat_Check(value) || PyLong_Check(value))) return false;
+  if (value == nullptr || !python::is_number(value)) return false;
   number = python::to_real(value);
   return true;
 }

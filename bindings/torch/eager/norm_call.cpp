@@ -62,10 +62,6 @@ class Tensors {
   bool usable_ = true;
 };
 
-bool is_dense_tensor(const Ref& object) {
-  return is_plain_tensor(object.get()) && Borrowed(object.get()).is_dense();
-}
-
 template <std::size_t N>
 std::array<Ref, N> first_items(PyObject* tuple) {
   std::array<Ref, N> items;
@@ -181,8 +177,8 @@ Ref run_norm(PyObject* /*self*/, Arguments arguments) {
     return python::none();
   }
   const Ref& residual = call.operands[kResidual];
-  const bool usual = is_dense_tensor(call.operands[kInput]) &&
-                     (residual.get() == Py_None || is_dense_tensor(residual)) &&
+  const bool usual = is_dense_tensor(call.operands[kInput].get()) &&
+                     (residual.get() == Py_None || is_dense_tensor(residual.get())) &&
                      !is_jit_tracing() && !is_tracing_before_dispatch();
   const Ref output = usual ? try_norm(call) : Ref();
   return output ? output : python::none();

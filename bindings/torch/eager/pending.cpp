@@ -73,10 +73,7 @@ bool surely_overtakes(PyObject* callee, const Rule& rule, PyObject* input, const
     const bool reads =
         rule->role == Role::convolution || rule->role == Role::reader ||
         (rule->role == Role::activation && (in_place == nullptr || in_place == Py_False));
-    if (!reads || python::type_of(callee) != rule->owner || !is_plain_tensor(input) ||
-        !Borrowed(input).is_dense()) {
-      return false;
-    }
+    if (!reads || python::type_of(callee) != rule->owner || !is_dense_tensor(input)) return false;
   }
   if (!is_pending_norm(work)) return true;
   const Module layer(field_of(work, Field::layer));
@@ -202,17 +199,17 @@ bool Waiting::absorb(const Ref& work, const Ref& term) const {
 void Waiting::make_way(PyObject* callee, const Rule& rule, const Ref& value) const {
   const Py_ssize_t others = size() - (is_pending(value) ? 1 : 0);
   if (others == 0) return;
-  if (others == 1 && rule->role != Role::unknown) {
+  if (rule->role == Role::unknown) {
+    settle(value);
+    flush();
+    return;
+  }
+  if (others == 1) {
     const Ref other = Ref::to(PyList_GetItem(list_, PyList_GetItem(list_, 0) == value.get()));
     PyObject* input = is_pending(value) ? field_of(value, Field::input) : value.get();
     if (surely_overtakes(callee, rule, input, other)) return;
   }
-  if (rule->role == Role::unknown) {
-    settle(value);
-    flush();
-  } else {
-    call_method(bound->pending, "make_way"_name, list_, place_, callee, rule.object(), value);
-  }
+  call_method(bound->pending, "make_way"_name, list_, place_, callee, rule.object(), value);
 }
 
 }  // namespace ridgeline::pytorch

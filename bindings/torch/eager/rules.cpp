@@ -135,8 +135,6 @@ bool counts_as_hooked(const Module& module, PyObject* harmless) {
   return false;
 }
 
-bool is_number(const Ref& value) { return PyFloat_Check(value.get()) || PyLong_Check(value.get()); }
-
 // `setting(name)` reads the module's attribute, or the function's argument.
 std::optional<Fusion> describe(const Rule& rule, const auto& setting) {
   PyObject* required = rule->required;
@@ -150,7 +148,7 @@ std::optional<Fusion> describe(const Rule& rule, const auto& setting) {
   Fusion fusion{static_cast<Activation>(rule->code)};
   if (fusion.activation == Activation::leaky_relu) {
     const Ref slope = setting("negative_slope"_name);
-    if (!is_number(slope)) return {};
+    if (!python::is_number(slope.get())) return {};
     fusion.negative_slope = python::to_real(slope.get());
   } else if (fusion.activation == Activation::prelu) {
     fusion.slope = setting("weight"_name);

@@ -86,14 +86,12 @@ def method_for(module: nn.Module, name: str = "forward", empty: bool = False) ->
     if is_replaced(module, name) and rules.installed_rule(vars(module)[name], module) is None:
         where = place_of(getattr(vars(module)[name], "func", vars(module)[name]))
         raise ObstacleError(f"its {name} has been replaced ({where})")
-    rule = None
-    if norms.is_norm(module):
-        if not empty:
-            norms.check_instance(module)
-        rule = norms.rule_for(kind)
+    if norms.is_norm(module) and not empty:
+        norms.check_instance(module)
     entry = _entries.get((id(kind), name))
     if entry is None or not rules.guards_hold(entry.ridgeline_rule.guards, module, name):
-        entry = _entries[id(kind), name] = _entry(rule or _parent_rule(kind, name))
+        rule = norms.rule_for(kind) if norms.is_norm(module) else _parent_rule(kind, name)
+        entry = _entries[id(kind), name] = _entry(rule)
     return entry
 
 
@@ -126,11 +124,11 @@ def install(module: nn.Module, names: Iterable[str], empty: bool = False) -> Non
             elif name not in own:
                 _check_copying(module)
                 own[name] = MethodType(weights.call_batched, module)
-    if not installed_methods(module):
+    if not (installed := installed_methods(module)):
         return
     for name, function in _SPECIAL_METHODS.items():
         own.setdefault(name, functools.partial(function, module))
-    if norms.is_norm(module) and "forward" in installed_methods(module):
+    if norms.is_norm(module) and "forward" in installed:
         own.setdefault("activation", None)
         own.setdefault(norms.CALLS, set())
 

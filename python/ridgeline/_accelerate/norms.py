@@ -103,6 +103,11 @@ def rule_for(kind: Any) -> Rule:
     return rule
 
 
+def has_stored_parameters(layer: nn.Module) -> bool:
+    """A parametrization would run the user's code."""
+    return not hasattr(type(layer), "weight") and not hasattr(type(layer), "bias")
+
+
 def _has_activation(layer: Any, rule: Rule) -> bool:
     """On PyTorch's layer, other code may keep anything under that name."""
     activation = getattr(layer, "activation", None)
@@ -123,8 +128,7 @@ def fits(layer: Any, rule: Rule, input: Any) -> bool:
     if (
         not isinstance(input, Tensor)
         or _has_activation(layer, rule)
-        or hasattr(type(layer), "weight")
-        or hasattr(type(layer), "bias")
+        or not has_stored_parameters(layer)
         or not is_dense(input)
         or not rule.ranks[0] <= input.dim() <= rule.ranks[1]
         or input.dtype not in _FLOATS

@@ -133,7 +133,7 @@ def may_withhold_bias(layer: Any, input: Any) -> bool:
     return (
         type(bias) in (nn.Parameter, Tensor)
         and isinstance(input, Tensor)
-        and _has_stored_parameters(layer)
+        and norms.has_stored_parameters(layer)
         and input.dim() == len(layer.kernel_size) + 2
         and bias.dtype == layer.weight.dtype
         and not (internals.is_tracing() or in_users_mode())
@@ -147,11 +147,6 @@ def convolve_without_bias(layer: Any, input: Tensor) -> Tensor:
     sizes = (layer.stride, layer.padding, layer.output_padding)
     transposed = getattr(functional, f"conv_transpose{input.dim() - 2}d")
     return transposed(input, layer.weight, None, *sizes, layer.groups, layer.dilation)
-
-
-def _has_stored_parameters(layer: nn.Module) -> bool:
-    """A parametrization would run the user's code."""
-    return not hasattr(type(layer), "weight") and not hasattr(type(layer), "bias")
 
 
 def _may_be_statistics(tensor: Tensor | None, norm: Any, rule: Rule) -> bool:
