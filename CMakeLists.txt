@@ -30,6 +30,14 @@ if(RIDGELINE_SANITIZE)
   add_link_options(${sanitizers})
 endif()
 
+find_program(RIDGELINE_CCACHE ccache)
+foreach(language CXX CUDA)
+  if(RIDGELINE_CCACHE AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER
+     AND NOT DEFINED ENV{CMAKE_${language}_COMPILER_LAUNCHER})
+    set(CMAKE_${language}_COMPILER_LAUNCHER ${RIDGELINE_CCACHE})
+  endif()
+endforeach()
+
 # The tests link these objects directly, to reach the planner.
 add_library(ridgeline_objects OBJECT
   src/core/info.cpp
@@ -67,7 +75,7 @@ include(cmake/cuda.cmake)
 
 # Only the headers are needed: the library is loaded at run time.
 find_path(RIDGELINE_CUPTI_HEADERS cupti.h NO_DEFAULT_PATH
-  HINTS ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_ROOT}/extras/CUPTI/include)
+  HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/extras/CUPTI/include)
 if(RIDGELINE_CUPTI_HEADERS)
   target_sources(ridgeline_objects PRIVATE src/profiler/cupti.cpp)
   set_source_files_properties(src/profiler/cupti.cpp PROPERTIES

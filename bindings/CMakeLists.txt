@@ -9,7 +9,10 @@ endfunction()
 install(TARGETS ridgeline DESTINATION ridgeline/_lib)
 add_binding(ridgeline_python python/info.cpp)
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(FATAL_ERROR "Python's headers were not found. Debian and Ubuntu have them in python3-dev.")
+endif()
 function(use_python binding)
   target_link_libraries(${binding} PRIVATE Python::Module ${CMAKE_DL_LIBS})
   # The stable ABI of Python 3.11.
@@ -20,11 +23,13 @@ add_binding(ridgeline_profiler python/profiler.cpp python/tracer.cpp)
 use_python(ridgeline_profiler)
 target_include_directories(ridgeline_profiler PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
-# Without importing the package, which takes seconds.
+# Without importing the package, which takes seconds. pip hides what is installed from a build, so
+# that folder is named: see _torch_requirements in the backend.
 function(find_python_package name)
   execute_process(
-    COMMAND ${Python_EXECUTABLE} -c
-            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    COMMAND ${Python_EXECUTABLE} -c "import importlib.util, sys, sysconfig
+sys.path.append(sysconfig.get_path('platlib'))
+print(importlib.util.find_spec('${name}').submodule_search_locations[0])"
     OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   set(${name}_root "${root}" PARENT_SCOPE)
 endfunction()

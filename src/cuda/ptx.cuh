@@ -6,6 +6,13 @@
 
 namespace ridgeline::cuda {
 
+/// The card that this is being compiled for: 90 for sm_90. Zero in the pass for the host.
+#ifdef __CUDA_ARCH__
+inline constexpr int kTarget = __CUDA_ARCH__ / 10;
+#else
+inline constexpr int kTarget = 0;
+#endif
+
 /// Single instructions that flush subnormals, where the library's versions add a rescaling.
 __device__ __forceinline__ float approximate_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
@@ -53,7 +60,7 @@ __device__ __forceinline__ unsigned held_thread() {
 }
 
 /// In shared memory. Some threads arrive without waiting, and others wait for them all to have done
-/// so. It then starts its next round.
+/// so. It then starts its next round. From sm_80 on.
 class Signal {
  public:
   __device__ __forceinline__ void expect(int threads) {
@@ -87,14 +94,18 @@ class Signal {
   std::uint64_t state_;
 };
 
-/// Starts a 16-byte copy that bypasses registers and L1.
+/// Starts a 16-byte copy that bypasses registers and L1. Before sm_80 it is a plain copy.
 __device__ __forceinline__ void copy_async(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)),
                "l"(global)
                : "memory");
+#else
+  *static_cast<uint4*>(shared) = __ldcg(static_cast<const uint4*>(global));
+#endif
 }
 
-/// The same for the first `bytes` only. The rest become zero.
+/// The same for the first `bytes` only. The rest become zero. From sm_80 on.
 __device__ __forceinline__ void copy_async(void* shared, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                "l"(global), "r"(bytes)
@@ -102,15 +113,19 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, int
 }
 
 __device__ __forceinline__ void close_copy_group() {
+#if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
 }
 
 /// Waits for this thread's copies, but for the last `open` groups (three at most).
 __device__ __forceinline__ void wait_for_copy_groups(int open) {
+#if __CUDA_ARCH__ >= 800
   if (open == 0) asm volatile("cp.async.wait_group 0;" ::: "memory");
   if (open == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
   if (open == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
   if (open >= 3) asm volatile("cp.async.wait_group 3;" ::: "memory");
+#endif
 }
 
 /// A hint, dropped before Hopper. Address and length are multiples of 16.

@@ -47,30 +47,34 @@ int driver_version() {
   return cudaDriverGetVersion(&version) == cudaSuccess ? version : 0;
 }
 
+[[noreturn]] void refuse(const std::string& problem) {
+  cudaGetLastError();
+  throw std::runtime_error("ridgeline: " + problem);
+}
+
 Gpu query(int device) {
-  if (const auto problem = driver_problem(driver_version())) {
-    throw std::runtime_error("ridgeline: " + *problem);
-  }
+  if (const auto problem = driver_problem(driver_version(), CUDART_VERSION)) refuse(*problem);
   const DeviceScope scope(device);
   cudaDeviceProp card{};
   check(cudaGetDeviceProperties(&card, device), "querying a device");
-  cudaFuncAttributes code{};
-  const int capability = card.major * 10 + card.minor;
-  const cudaError_t status = cudaFuncGetAttributes(&code, probe);
-  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
-    cudaGetLastError();
-    throw std::runtime_error("ridgeline: " +
-                             card_problem(card.name, capability, RIDGELINE_GPU_TARGETS));
-  }
-  check(status, "loading the kernels");
-  return {.name = card.name,
-          .capability = capability,
+  Gpu gpu{.name = card.name,
+          .capability = card.major * 10 + card.minor,
           .multiprocessors = card.multiProcessorCount,
           .shared_bytes = static_cast<int>(card.sharedMemPerMultiprocessor),
           .cooperative = card.cooperativeLaunch != 0,
-          .chains_launches = code.ptxVersion >= 90,
-          .warpgroups = code.maxThreadsPerBlock == kWarpgroupMark,
           .l2_bytes = card.l2CacheSize};
+  cudaFuncAttributes code{};
+  const cudaError_t status = cudaFuncGetAttributes(&code, probe);
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    refuse(card_problem(gpu, RIDGELINE_GPU_TARGETS));
+  }
+  if (status == cudaErrorUnsupportedPtxVersion) {
+    refuse(ptx_problem(gpu, driver_version(), CUDART_VERSION));
+  }
+  check(status, "loading the kernels");
+  gpu.target = code.ptxVersion;
+  gpu.warpgroups = code.maxThreadsPerBlock == kWarpgroupMark;
+  return gpu;
 }
 
 }  // namespace
@@ -84,7 +88,7 @@ const Gpu& describe_gpu(int device) {
 }
 
 std::string describe_devices() {
-  if (const auto problem = driver_problem(driver_version())) {
+  if (const auto problem = driver_problem(driver_version(), CUDART_VERSION)) {
     return concat("GPUs: none (", *problem, ")\n");
   }
   int count = 0;
@@ -96,7 +100,8 @@ std::string describe_devices() {
     try {
       const Gpu& card = describe_gpu(device);
       text += concat("cuda:", device, ": ", card.name, ", sm_", card.capability, ", ",
-                     card.multiprocessors, " multiprocessors\n");
+                     card.multiprocessors, " multiprocessors",
+                     card.has_ampere_instructions() ? "" : ", no sparse layers", "\n");
     } catch (const std::runtime_error& error) {
       text += concat("cuda:", device, ": unusable (", error.what(), ")\n");
     }

@@ -28,8 +28,8 @@ void pop_range();
 inline const Gpu& gpu([[maybe_unused]] int device) {
   if constexpr (kBuilt) return describe_gpu(device);
   throw std::runtime_error(
-      "ridgeline was built without nvcc, so it cannot run on CUDA tensors: install the CUDA 13 "
-      "toolkit and build it again");
+      "ridgeline was built without nvcc, so it cannot run on CUDA tensors: install it again on "
+      "this machine, with `pip install --no-cache-dir`");
 }
 
 }  // namespace ridgeline::cuda

@@ -27,7 +27,7 @@ struct Planner {
 
   int64_t run_packs() const { return std::max<int64_t>(problem.run / pack, 1); }
   int64_t wave() const {
-    return int64_t{gpu.multiprocessors} * blocks_per_multiprocessor(backward);
+    return int64_t{gpu.multiprocessors} * blocks_per_multiprocessor(backward, gpu.target);
   }
   bool forces(Strategy strategy) const { return tuning.forced == strategy; }
 
@@ -168,7 +168,8 @@ struct Planner {
     // A piece's last teammate is reduced this many steps after it. A shorter lag would deadlock.
     const int64_t reach = ceil_div(split.team - 1, split.blocks);
     const int64_t spare = split.slots - 1 - reach;
-    if (!gpu.cooperative || split.team == 1 || spare < 0) return {};
+    if (!gpu.cooperative || !gpu.has_ampere_instructions() || split.team == 1 || spare < 0)
+      return {};
     // The exchange has first call on the spare tiles, and loads get what is left.
     const int64_t loading =
         std::clamp<int64_t>(spare - tuning.pipeline_slack, 0, tuning.pipeline_loading);
@@ -196,15 +197,15 @@ Plan make_plan(const Problem& problem, Stages stages, bool aligned, const Gpu& g
                const Tuning& tuning) {
   Plan plan;
   plan.stages = stages;
-  plan.pack = aligned && tuning.vectors != 0 ? kPackBytes / element_bytes(problem.dtype) : 1;
-  plan.chained = gpu.chains_launches && tuning.hopper != 0;
+  // Packs and the one-kernel strategies are compiled only where speed is expected.
+  const bool packs = aligned && tuning.vectors != 0 && problem.dtype != DType::float64;
+  plan.pack = packs ? kPackBytes / element_bytes(problem.dtype) : 1;
+  plan.chained = gpu.chains_launches() && tuning.hopper != 0;
   if (problem.size() == 0) return plan;
 
   const Planner planner{problem, gpu, tuning, stages.backward, plan.pack};
-  // The one-kernel strategies are compiled only where speed is expected.
   const bool fuses = stages.merge && stages.apply && plan.pack > 1 &&
-                     problem.dtype != DType::float64 && !planner.forces(Strategy::rows) &&
-                     !planner.forces(Strategy::columns);
+                     !planner.forces(Strategy::rows) && !planner.forces(Strategy::columns);
   if (planner.prefers_columns()) {
     const auto tile = fuses ? planner.tile() : std::nullopt;
     plan.strategy = tile ? Strategy::tile : Strategy::columns;

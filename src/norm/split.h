@@ -20,8 +20,12 @@ inline constexpr int kMaxSlots = 7;
 
 /// A batch: the loads of each tensor that a thread has in flight.
 inline constexpr int kBatch = 4;
-/// Of the column kernels. Backward keeps twice as much in registers.
-constexpr int blocks_per_multiprocessor(bool backward) { return backward ? 2 : 4; }
+/// Of the column kernels. Backward keeps twice as much in registers. With four blocks, forward
+/// would spill them on Turing and Blackwell.
+constexpr int blocks_per_multiprocessor(bool backward, int target) {
+  if (backward) return 2;
+  return target >= 80 && target <= 90 ? 4 : 3;
+}
 
 /// The elements [begin, end): aligned packs in [body, tail), and edge elements on either side.
 struct Span {

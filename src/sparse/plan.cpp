@@ -93,18 +93,20 @@ double estimate_clocks(const Plan& plan, const Sizes& sizes, const Gpu& gpu) {
   const Kernel kernel(plan.tile, sizes.dtype);
   const Packing packing(sizes.rows, sizes.columns, sizes.dtype);
   const int64_t blocks = plan.jobs() * plan.cluster_blocks();
-  const double levels = ceil_div(packing.blocks, plan.splits);
+  const double levels = ceil_div(packing.blocks, plan.splits * kernel.slices);
   // Clusters of four do not fit into every part of the chip.
   const int usable =
       std::max(plan.splits == 4 ? gpu.multiprocessors * 10 / 11 : gpu.multiprocessors, 1);
   const double turns = ceil_div(blocks, usable) - (plan.halved_jobs > 0 ? 0.5 : 0);
 
-  const double step = kernel.engine == Engine::warpgroup
-                          ? kernel.tokens / 2.0 + kDescriptorClocks
-                          : kernel.tokens * kWarpClocksPerToken + 2 * kDescriptorClocks;
+  const int multiplies = sizes.dtype == DType::float32 ? 3 : 1;
+  const double step =
+      kernel.engine == Engine::warpgroup
+          ? kernel.tokens / 2.0 + kDescriptorClocks
+          : multiplies * (kernel.tokens * kWarpClocksPerToken + 2 * kDescriptorClocks);
   const double levels_in_flight =
       (plan.stages - 1) * kernel.depth * std::min<double>(turns, resident_blocks(plan, gpu));
-  const double box = plan.box_tokens * kernel.block.token_bytes();
+  const double box = kernel.slices * plan.box_tokens * kernel.block.token_bytes();
   const double fetched = box + kernel.bands * kernel.block.bytes();
   const double intake = std::max((fetched + (plan.sharers - 1) * box) / kIntakeBytes,
                                  kLatencyClocks / levels_in_flight);
@@ -133,12 +135,16 @@ Plan make_plan(const Sizes& sizes, int algorithm, const Gpu& gpu) {
   const bool mappable =
       sizes.columns > 0 && std::max(2 * sizes.columns, sizes.tokens) <= kMaxTensorMapSide;
   Plan best;
-  double least = std::numeric_limits<double>::infinity();
+  std::pair least{true, std::numeric_limits<double>::infinity()};
   for_each_algorithm(sizes.dtype, gpu, [&](Plan plan) {
-    if (kTiles[plan.tile].engine == Engine::warpgroup && !mappable) return;
+    const bool by_warps = kTiles[plan.tile].engine == Engine::warp;
+    if (!by_warps && !mappable) return;
     lay_out(plan, sizes, gpu);
-    const double clocks = plan.algorithm == algorithm ? -1 : estimate_clocks(plan, sizes, gpu);
-    if (clocks < least) std::tie(best, least) = std::pair(plan, clocks);
+    // The model ranks the algorithms of one engine. Warpgroups come first wherever they can run.
+    const auto rank = plan.algorithm == algorithm
+                          ? std::pair{false, -1.0}
+                          : std::pair{by_warps, estimate_clocks(plan, sizes, gpu)};
+    if (rank < least) std::tie(best, least) = std::pair(plan, rank);
   });
   return best;
 }

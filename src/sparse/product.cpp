@@ -5,6 +5,7 @@
 #include "core/staging.h"
 #include "core/trace.h"
 #include "cuda/runtime.h"
+#include "cuda/support.h"
 #include "sparse/cpu/run.h"
 #include "sparse/cuda/run.h"
 #include "sparse/validate.h"
@@ -16,9 +17,16 @@ namespace {
 Device device_of(const SparseLinearArgs& args) { return args.weight.device; }
 Device device_of(const SparseMatmulArgs& args) { return args.a.device; }
 
+const Gpu& sparse_gpu(Device device) {
+  const Gpu& gpu = cuda::gpu(device.index);
+  if (const auto problem = cuda::sparse_problem(gpu))
+    throw std::runtime_error("ridgeline: " + *problem);
+  return gpu;
+}
+
 int count_algorithms(DType dtype, Device device) {
   if (device.type == DeviceType::cpu) return kCpuAlgorithms;
-  return algorithm_count(dtype, cuda::gpu(device.index));
+  return algorithm_count(dtype, sparse_gpu(device));
 }
 
 class Prepared {
@@ -27,7 +35,7 @@ class Prepared {
   Prepared(const char* op, const Args& args, const SparseOptions& options)
       : check_{op, device_of(args)}, problem_(validate(check_, args, options)) {
     if (check_.device.type == DeviceType::cuda) {
-      gpu_ = &cuda::gpu(check_.device.index);
+      gpu_ = &sparse_gpu(check_.device);
     } else {
       isa_ = cpu::chosen_isa();
     }

@@ -18,8 +18,11 @@ struct Tile {
   int bands, tokens;
   /// Blocks of each band in a stage of the pipeline.
   int depth;
+  /// With few tokens, whole bands are too few to fill a card. A tile can instead be one warp's rows
+  /// of a band. Its warps then divide the columns into this many slices.
+  int slices = 1;
 
-  constexpr int rows() const { return bands * kBandRows; }
+  constexpr int rows() const { return bands * kBandRows / slices; }
   constexpr int group_bands() const { return engine == Engine::warp ? bands : bands / groups; }
   constexpr int group_tokens() const { return engine == Engine::warp ? tokens / groups : tokens; }
   constexpr int band_sums() const { return group_tokens() * kBandRows / kGroupThreads; }
@@ -41,12 +44,12 @@ struct Tile {
 inline constexpr std::array kTiles{
     Tile{Engine::warpgroup, 1, 1, 8, 4},   Tile{Engine::warpgroup, 1, 1, 16, 4},
     Tile{Engine::warpgroup, 1, 1, 32, 2},  Tile{Engine::warpgroup, 1, 1, 64, 2},
-    Tile{Engine::warpgroup, 1, 1, 128, 2}, Tile{Engine::warpgroup, 2, 2, 64, 2},
-    Tile{Engine::warpgroup, 2, 2, 128, 2}, Tile{Engine::warpgroup, 2, 2, 256, 1},
-    Tile{Engine::warpgroup, 2, 4, 128, 1}, Tile{Engine::warpgroup, 2, 4, 160, 1},
-    Tile{Engine::warpgroup, 2, 4, 208, 1}, Tile{Engine::warp, 1, 1, 8, 4},
-    Tile{Engine::warp, 1, 1, 32, 2},       Tile{Engine::warp, 1, 2, 64, 1},
-    Tile{Engine::warp, 2, 4, 128, 1}};
+    Tile{Engine::warpgroup, 1, 1, 128, 2}, Tile{Engine::warpgroup, 2, 2, 128, 2},
+    Tile{Engine::warpgroup, 2, 2, 256, 1}, Tile{Engine::warpgroup, 2, 4, 128, 1},
+    Tile{Engine::warpgroup, 2, 4, 160, 1}, Tile{Engine::warpgroup, 2, 4, 208, 1},
+    Tile{Engine::warp, 1, 1, 8, 4},        Tile{Engine::warp, 1, 1, 32, 2},
+    Tile{Engine::warp, 1, 2, 64, 1},       Tile{Engine::warp, 2, 4, 128, 1},
+    Tile{Engine::warp, 1, 1, 8, 1, 4},     Tile{Engine::warp, 1, 1, 16, 1, 4}};
 
 /// Hopper adds float8 products with 14 bits only, so its sums restart after this many blocks.
 inline constexpr int kFloat8Run = 2;
@@ -75,7 +78,7 @@ struct Kernel : Tile {
     return dtype != DType::float32 && thread_sums() + (widens ? band_sums() : 0) <= 208;
   }
 
-  constexpr int panel_bytes() const { return tokens * block.token_bytes(); }
+  constexpr int panel_bytes() const { return slices * tokens * block.token_bytes(); }
   constexpr int panel_at(int level) const { return level * panel_bytes(); }
   constexpr int block_at(int band, int level) const {
     return panel_at(depth) + (band * depth + level) * block.bytes();

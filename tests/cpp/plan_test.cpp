@@ -8,8 +8,9 @@
 namespace ridgeline::norm {
 namespace {
 
-Gpu h100() { return {"H100", 90, 132, 228 * 1024, true, true}; }
-Gpu a10() { return {"A10", 86, 72, 100 * 1024, true, false}; }
+Gpu h100() { return {"H100", 90, 90, 132, 228 * 1024, true}; }
+Gpu a10() { return {"A10", 86, 80, 72, 100 * 1024, true}; }
+Gpu t4() { return {"T4", 75, 75, 40, 64 * 1024, true}; }
 
 constexpr Stages kForward{.reduce = true, .merge = true, .apply = true};
 constexpr Stages kBackward{.backward = true, .reduce = true, .merge = true, .apply = true};
@@ -109,7 +110,7 @@ TEST(Plan, AlwaysCoversTheTensorAndFitsTheCard) {
     const Problem problem =
         problem_of(static_cast<NormKind>(random() % 3), {size(8), groups * size(6), size(22)},
                    orders[i % 3], groups);
-    const Gpu gpu = random() % 2 == 0 ? h100() : a10();
+    const Gpu gpu = std::array{h100(), a10(), t4()}.at(random() % 3);
     const Plan plan = make_plan(problem, random() % 2 == 0 ? kForward : kBackward, true, gpu,
                                 parse_tuning(tunings[random() % std::size(tunings)]));
     SCOPED_TRACE(to_string(plan));
@@ -126,6 +127,7 @@ TEST(Plan, AlwaysCoversTheTensorAndFitsTheCard) {
     expect_covers(problem, plan, split.rows);
     EXPECT_LE(split.tile_bytes, kMaxResidentBytes);
     if (split.team > 1) {
+      EXPECT_TRUE(gpu.has_ampere_instructions());
       EXPECT_LE(split.blocks, gpu.multiprocessors);
       EXPECT_LE(split.slots, kMaxSlots);
       EXPECT_LE(split.slots * split.tile_bytes + 1024, gpu.shared_bytes);

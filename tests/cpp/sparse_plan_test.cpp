@@ -8,8 +8,8 @@
 namespace ridgeline::sparse {
 namespace {
 
-Gpu h100() { return {"H100", 90, 132, 228 << 10, true, true, true}; }
-Gpu a10() { return {"A10", 86, 72, 100 << 10, true, false, false}; }
+Gpu h100() { return {"H100", 90, 90, 132, 228 << 10, true, true}; }
+Gpu a10() { return {"A10", 86, 80, 72, 100 << 10, true}; }
 
 constexpr DType kDTypes[] = {DType::float16, DType::bfloat16, DType::float32, DType::int8,
                              DType::float8_e4m3fn};
@@ -46,6 +46,20 @@ TEST(SparsePlan, TheChoiceFillsTheChipWithHoppersInstructions) {
         const Plan plan = make_plan({rows, 4096, tokens, dtype}, 0, h100());
         EXPECT_EQ(kTiles[plan.tile].engine, Engine::warpgroup) << describe(plan);
         EXPECT_GE(plan.clusters * plan.cluster_blocks(), 80) << describe(plan);
+      }
+    }
+  }
+}
+
+TEST(SparsePlan, FewTokensFillOtherCardsToo) {
+  const Gpu a100{"A100", 80, 80, 108, 164 << 10}, rtx5090{"RTX 5090", 120, 120, 170, 100 << 10};
+  for (const Gpu& gpu : {a10(), a100, rtx5090}) {
+    for (const DType dtype : kDTypes) {
+      for (const int64_t rows : {3840, 4096, 11008, 14336}) {
+        for (const int64_t tokens : {1, 8, 16}) {
+          const Plan plan = make_plan({rows, 4096, tokens, dtype}, 0, gpu);
+          EXPECT_GE(plan.clusters, gpu.multiprocessors * 8 / 10) << gpu.name << describe(plan);
+        }
       }
     }
   }

@@ -127,7 +127,9 @@ void for_each_dtype(const Visit& visit) {
 class Sparse : public testing::TestWithParam<Device> {
  protected:
   void SetUp() override {
-    if (device_.type == DeviceType::cuda && !has_gpu()) GTEST_SKIP() << "needs a GPU";
+    if (device_.type == DeviceType::cpu) return;
+    if (!has_gpu()) GTEST_SKIP() << "needs a GPU";
+    if (!cuda::gpu(device_.index).has_ampere_instructions()) GTEST_SKIP() << "needs sm_80";
   }
 
   template <class T>

@@ -40,6 +40,16 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if "sparse layers need sm_80" in str(error):
+            pytest.skip("needs sm_80")
+        raise
+
+
 @pytest.fixture(autouse=True)
 def exact_and_seeded():
     torch.backends.cudnn.allow_tf32 = False

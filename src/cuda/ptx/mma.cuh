@@ -19,16 +19,10 @@ __device__ __forceinline__ uint4 load_matrices(const void* shared_row) {
 
 /// Two Float8 as two Half, exactly.
 __device__ __forceinline__ std::uint32_t widen_float8_pair(std::uint16_t pair) {
-#if __CUDA_ARCH__ >= 890
-  std::uint32_t halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
-  return halves;
-#else
   const auto half = [](std::uint8_t bits) -> std::uint32_t {
     return narrow<Half>(widen(Float8{bits})).bits;
   };
   return half(pair) | half(pair >> 8) << 16;
-#endif
 }
 
 #define RIDGELINE_MMA(form, sum)                                                             \
@@ -46,6 +40,8 @@ __device__ __forceinline__ void warp_multiply(S* sums, uint4 a, uint4 b, std::ui
     RIDGELINE_MMA("m16n8k32.row.col.f32.f16.f16.f32", "+f");
   } else if constexpr (std::is_same_v<T, BFloat16>) {
     RIDGELINE_MMA("m16n8k32.row.col.f32.bf16.bf16.f32", "+f");
+  } else if constexpr (std::is_same_v<T, Float8>) {  // from sm_89 on
+    RIDGELINE_MMA("m16n8k64.row.col.f32.e4m3.e4m3.f32", "+f");
   } else {
     static_assert(std::is_same_v<T, std::int8_t>);
     RIDGELINE_MMA("m16n8k64.row.col.s32.s8.s8.s32", "+r");

@@ -15,6 +15,13 @@ using namespace cpu::RIDGELINE_ISA;
 template <class T>
 inline constexpr int64_t kPrefetch = 4096 / sizeof(T);
 
+/// On x86-64 the baseline is only a fallback, for processors from before 2013.
+#ifdef __x86_64__
+inline constexpr bool kIsTuned = kIsa != cpu::Isa::baseline;
+#else
+inline constexpr bool kIsTuned = true;
+#endif
+
 /// An activation that is compiled in. The others share kernels that choose for each vector.
 template <Activation kActivation>
 using Fixed = std::integral_constant<Activation, kActivation>;
@@ -154,7 +161,7 @@ void with_elements(const Pass& pass, const Visit& visit) {
     with(Fixed<none>{});
   } else {
     // Extra sums and float64 are too rare, and GELU too slow, to gain from kernels of their own.
-    if constexpr (!Pass::kExtraSums && !std::is_same_v<T, double>) {
+    if constexpr (kIsTuned && !Pass::kExtraSums && !std::is_same_v<T, double>) {
       if (pass.activation == none) return with(Fixed<none>{});
       if (pass.activation == relu) return with(Fixed<relu>{});
       if (pass.activation == leaky_relu) return with(Fixed<leaky_relu>{});

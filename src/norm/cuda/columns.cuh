@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kThreads, E::kColumnBlocks)
 
 // All stages at once, where a tile holds whole statistics and is short enough to stay in cache.
 template <class E, class Pass = typename E::Pass>
-__global__ void __launch_bounds__(kThreads, Pass::kBackward ? 2 : 3)
+__global__ void __launch_bounds__(kThreads, E::kTileBlocks)
     normalise_tile(const __grid_constant__ Pass pass, const __grid_constant__ ColumnSplit split) {
   using Total = typename Pass::Total;
   __shared__ Total weighed[kThreads];

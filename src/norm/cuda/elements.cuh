@@ -43,7 +43,9 @@ struct Elements<T, ForwardPass<A>, Fusion> {
   /// The same, as far as the reduction can tell.
   using Reducing = Elements<T, Pass, NoFusion>;
   /// How many blocks share a multiprocessor: as many as do not spill registers.
-  static constexpr int kColumnBlocks = Fusion::kMayAdd ? 3 : blocks_per_multiprocessor(false);
+  static constexpr int kColumnBlocks =
+      Fusion::kMayAdd ? 3 : blocks_per_multiprocessor(false, cuda::kTarget);
+  static constexpr int kTileBlocks = Fusion::kMayAdd ? 2 : 3;
   static constexpr int kRowBlocks = kColumnBlocks;
 
   const Pass& pass;
@@ -127,7 +129,8 @@ struct Elements<T, BackwardPass<A, kExtraSums>, Fusion> {
   using Value = T;
   using Pass = BackwardPass<A, kExtraSums>;
   using Reducing = Elements;
-  static constexpr int kColumnBlocks = blocks_per_multiprocessor(true);
+  static constexpr int kColumnBlocks = blocks_per_multiprocessor(true, cuda::kTarget);
+  static constexpr int kTileBlocks = kColumnBlocks;
   static constexpr int kRowBlocks = std::is_same_v<Fusion, AnyFusion> ? 2 : 3;
 
   const Pass& pass;

@@ -1,8 +1,8 @@
 // What follows the norm, as a kernel's template argument.
 //
-// With 16-bit data the kernels have few instructions to spare, and choosing the activation at run
-// time cost backward a fifth of its speed. So the usual fusions are compiled in, and one general
-// kernel serves the rest.
+// Choosing the activation at run time costs backward a fifth of its speed in 16 bits, and a step in
+// float32 from 12 to 50%. So the usual fusions are compiled in, and one general kernel serves the
+// rest.
 #pragma once
 
 #include "core/activation.h"
@@ -27,10 +27,12 @@ struct AnyFusion {
 
 using NoFusion = FixedFusion<Activation::none, false>;
 
-template <class Pass, class Visit>
+template <class T, class Pass, class Visit>
 void with_fusion(const Pass& pass, const Visit& visit) {
   using enum Activation;
-  if constexpr (Pass::kExtraSums || !Pass::kBackward) {
+  // Wider data has more instructions to spare, so its rarer fusions go to the general kernel.
+  constexpr bool kShort = sizeof(T) == 2;
+  if constexpr (kShort && (Pass::kExtraSums || !Pass::kBackward)) {
     if (pass.activation == prelu && !pass.adds) return visit(FixedFusion<prelu, false>{});
   }
   if (pass.activation == silu && !pass.adds) return visit(FixedFusion<silu, false>{});
@@ -39,8 +41,8 @@ void with_fusion(const Pass& pass, const Visit& visit) {
       return pass.adds ? visit(FixedFusion<relu, true>{}) : visit(FixedFusion<relu, false>{});
     }
     if (pass.activation == leaky_relu) {
-      return pass.adds ? visit(FixedFusion<leaky_relu, true>{})
-                       : visit(FixedFusion<leaky_relu, false>{});
+      if (!pass.adds) return visit(FixedFusion<leaky_relu, false>{});
+      if constexpr (kShort) return visit(FixedFusion<leaky_relu, true>{});
     }
     if (pass.activation == none && !pass.adds) return visit(NoFusion{});
   }

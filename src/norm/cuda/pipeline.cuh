@@ -168,6 +168,7 @@ template <class E, class Pass = typename E::Pass>
 __global__ void __launch_bounds__(kPipelineLanes + kMaxSlots * cuda::kWarp, 1)
     normalise_in_pipeline(const __grid_constant__ Pass pass,
                           const __grid_constant__ ResidentSplit split, int64_t pieces) {
+#if __CUDA_ARCH__ >= 800
   __shared__ typename Pipeline<E>::SlotState states[kMaxSlots];
   static_assert(sizeof(states) <= kPipelineStateBytes);
   cuda::allow_next_kernel();
@@ -178,6 +179,9 @@ __global__ void __launch_bounds__(kPipelineLanes + kMaxSlots * cuda::kWarp, 1)
   } else {
     pipeline.exchange((threadIdx.x - split.rows.lanes) / cuda::kWarp);
   }
+#else
+  __trap();
+#endif
 }
 
 }  // namespace ridgeline::norm

@@ -22,16 +22,17 @@ struct GpuRun {
     clear_mask();
     // Misaligned tensors and float64 get the fewest kernels that will do.
     using General = Elements<T, Pass, AnyFusion>;
-    if (plan.pack == 1) return run_in_stages<General, 1>();
     if constexpr (std::is_same_v<T, double>) {
-      run_in_stages<General, kFullPack<T>>();
+      run_in_stages<General, 1>();
+    } else if (plan.pack == 1) {
+      run_in_stages<General, 1>();
     } else if (plan.strategy == Strategy::block) {
       // It waits on latency, so kernels for each fusion would gain nothing.
       launcher.launch(normalise_in_block<General>, {pass.problem.statistics(), kThreads}, pass,
                       plan.reduce_rows, plan.finishes);
       merge(false, !plan.finishes);
     } else {
-      with_fusion(pass, [&]<class Fusion>(Fusion) {
+      with_fusion<T>(pass, [&]<class Fusion>(Fusion) {
         using E = Elements<T, Pass, Fusion>;
         if (run_in_one_kernel<E>()) return merge(false, !plan.finishes);
         run_in_stages<E, kFullPack<T>>();

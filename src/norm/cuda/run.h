@@ -4,7 +4,7 @@
 
 namespace ridgeline::norm {
 
-/// Instantiated in a file per element type, so that they compile side by side.
+/// Instantiated in several files, so that they compile side by side.
 template <class T, class AnyCall>
 void run_on_gpu(const AnyCall& call, const Plan& plan, int device, void* stream);
 

@@ -14,8 +14,11 @@ namespace ridgeline::sparse {
 inline constexpr int kPatchSums = 4;
 inline constexpr int kPatchTokens = 8;
 
-template <class S, int kSums>
+/// `Weight` is the sparse matrix's element type.
+template <class Weight, int kSums>
 class Finisher {
+  using S = Sum<Weight>;
+
  public:
   /// `row` and `token` are those of the first sum. One along which stores are paired is even.
   RIDGELINE_INLINE Finisher(const Epilogue& epilogue, S (&sums)[kSums], int64_t row, int64_t token)
@@ -37,8 +40,10 @@ class Finisher {
     };
     if (epilogue_.dtype == DType::bfloat16) return store_as(BFloat16{});
     if (epilogue_.dtype == DType::float16) return store_as(Half{});
-    if (epilogue_.dtype == DType::float32) return store_as(float{});
-    store_as(std::conditional_t<std::is_integral_v<S>, std::int8_t, Float8>{});
+    if constexpr (sizeof(Weight) == 1) {
+      if (epilogue_.dtype == kDTypeOf<Weight>) return store_as(Weight{});
+    }
+    store_as(float{});
   }
 
  private:
@@ -135,11 +140,5 @@ class Finisher {
   int64_t row_, token_;
   int tokens_left_;
 };
-
-template <class S, int kSums>
-RIDGELINE_INLINE void finish(const Epilogue& epilogue, S (&sums)[kSums], int64_t row,
-                             int64_t token) {
-  Finisher<S, kSums>(epilogue, sums, row, token).run();
-}
 
 }  // namespace ridgeline::sparse

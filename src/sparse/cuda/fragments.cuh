@@ -35,7 +35,14 @@ struct NativeFragments {
   template <int kStep>
   static __device__ __forceinline__ void multiply(Sum<T>* sums, const Weights& weights,
                                                   uint4 tokens) {
-    cuda::warp_multiply<T, kSelector<T, kStep>>(sums, weights.values, tokens, weights.codes);
+    if constexpr (std::is_same_v<T, Float8>) {
+      // The tensor cores may add float8 products with 14 bits only, so each step starts from zero.
+      float step_sums[kPatchSums] = {};
+      cuda::warp_multiply<T, 0>(step_sums, weights.values, tokens, weights.codes);
+      for (int i = 0; i < kPatchSums; ++i) sums[i] += step_sums[i];
+    } else {
+      cuda::warp_multiply<T, kSelector<T, kStep>>(sums, weights.values, tokens, weights.codes);
+    }
   }
 };
 
@@ -43,7 +50,7 @@ __device__ __forceinline__ uint4 joined(const std::uint32_t (&words)[4]) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-/// float8 has no instruction on sm_80. float16 holds it exactly, and adds with all digits.
+/// float8 has no instruction before sm_89. float16 holds it exactly, and adds with all digits.
 struct AsHalves {
   using Element = Float8;
   std::uint32_t words[4];
@@ -142,9 +149,14 @@ struct ConvertedFragments {
 };
 
 template <class T>
-using Fragments =
-    std::conditional_t<std::is_same_v<T, float>, ConvertedFragments<AsTwoBFloats>,
-                       std::conditional_t<std::is_same_v<T, Float8>, ConvertedFragments<AsHalves>,
-                                          NativeFragments<T>>>;
+struct Fragments : NativeFragments<T> {};
+
+template <>
+struct Fragments<float> : ConvertedFragments<AsTwoBFloats> {};
+
+#if __CUDA_ARCH__ < 890
+template <>
+struct Fragments<Float8> : ConvertedFragments<AsHalves> {};
+#endif
 
 }  // namespace ridgeline::sparse

@@ -142,7 +142,7 @@ class Multiplier : Schedule {
   int group_;
   int bands_ = kBands;  // of this group in this piece
   unsigned thread_ = cuda::held_thread() % kGroupThreads;
-  ThreadSums<Sum<T>, kBands, kSums> sums_;
+  ThreadSums<T, kBands, kSums> sums_;
   Sum<T> run_sums_[kSums] = {};
 };
 

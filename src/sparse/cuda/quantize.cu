@@ -45,7 +45,7 @@ void quantize_on_gpu(const Quantization& job, int device, void* stream) {
   const Gpu& gpu = cuda::gpu(device);
   // Few tokens cannot fill the chip, so each takes as many threads as it can.
   const int threads = job.from.count < gpu.multiprocessors ? 1024 : 256;
-  cuda::Launcher launcher(device, stream, gpu.chains_launches);
+  cuda::Launcher launcher(device, stream, gpu.chains_launches());
   with_types(job, [&]<class T, class Q>(T, Q) {
     launcher.launch_early<quantize_tokens<T, Q>>({job.from.count, threads}, job);
   });

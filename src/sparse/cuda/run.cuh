@@ -13,7 +13,7 @@ template <class T, int kTile>
 void launch_tile(const Product& product, const Plan& plan, int device, void* stream) {
   constexpr Kernel k = kernel_of<T, kTile>();
   if constexpr (k.exists()) {
-    cuda::Launcher launcher(device, stream, cuda::gpu(device).chains_launches);
+    cuda::Launcher launcher(device, stream, cuda::gpu(device).chains_launches());
     const cuda::Grid grid{plan.clusters * plan.cluster_blocks(), k.threads(), plan.shared_bytes,
                           plan.cluster_blocks()};
     if constexpr (k.engine == Engine::warp) {

@@ -48,9 +48,9 @@ __device__ __forceinline__ void prefetch_terms(const Epilogue& epilogue, Corner 
     cuda::prefetch_to_l2(epilogue.row_scale.address(corner.row));
 }
 
-template <class S, int kBands, int kSums>
+template <class T, int kBands, int kSums>
 struct ThreadSums {
-  S of[kBands][kSums];
+  Sum<T> of[kBands][kSums];
 
   __device__ __forceinline__ void clear() {
 #pragma unroll
@@ -62,7 +62,7 @@ struct ThreadSums {
                                         int bands = kBands) {
 #pragma unroll 1
     for (int band = 0; band < bands; ++band) {
-      finish(epilogue, of[0], corner.row + band * kBandRows, corner.token);
+      Finisher<T, kSums>(epilogue, of[0], corner.row + band * kBandRows, corner.token).run();
 #pragma unroll
       for (int i = 0; i < (kBands - 1) * kSums; ++i)
         of[i / kSums][i % kSums] = of[i / kSums + 1][i % kSums];

@@ -7,8 +7,8 @@ namespace ridgeline::cuda {
 
 // Both have few multiprocessors, so that small products keep a block for several tiles.
 const Gpu& describe_gpu(int device) {
-  static const std::array cards{Gpu{"Hopper", 90, 2, 228 << 10, true, true, true, 1024},
-                                Gpu{"small Ampere", 86, 2, 100 << 10, true, false, false, 1024}};
+  static const std::array cards{Gpu{"Hopper", 90, 90, 2, 228 << 10, true, true, 1024},
+                                Gpu{"small Ampere", 86, 80, 2, 100 << 10, true, false, 1024}};
   return cards.at(device);
 }
 

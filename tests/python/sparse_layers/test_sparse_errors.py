@@ -1,5 +1,9 @@
 """Bad arguments to the sparse functions."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -118,3 +122,16 @@ def test_layers():
     infinite.weight.data[0] = torch.tensor([torch.inf] + [0] * 7)
     with pytest.raises(ValueError, match="Inf or NaN cannot be quantised"):
         SparseLinear.from_dense(infinite, torch.int8)
+
+
+@pytest.mark.gpu
+def test_before_sm_80_a_product_is_refused_and_the_layer_still_serves_on_the_cpu():
+    info = subprocess.check_output([sys.executable, "-m", "ridgeline", "info"], text=True)
+    layer, x = SparseLinear.from_dense(pruned_linear(8, 4)), torch.randn(3, 8)
+    expected = layer(x)
+    if re.search("cuda:0: .*no sparse layers", info):
+        with pytest.raises(RuntimeError, match="sparse layers need sm_80"):
+            layer.cuda()(x.cuda())
+    else:
+        torch.testing.assert_close(layer.cuda()(x.cuda()).cpu(), expected, rtol=1e-3, atol=1e-3)
+    assert torch.equal(layer.cpu()(x), expected)

@@ -2,7 +2,6 @@
 
 namespace ridgeline::norm {
 
-template void run_on_gpu<Half>(const ForwardCall&, const Plan&, int, void*);
 template void run_on_gpu<Half>(const BackwardCall&, const Plan&, int, void*);
 
 }  // namespace ridgeline::norm

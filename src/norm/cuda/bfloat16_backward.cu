@@ -2,7 +2,6 @@
 
 namespace ridgeline::norm {
 
-template void run_on_gpu<BFloat16>(const ForwardCall&, const Plan&, int, void*);
 template void run_on_gpu<BFloat16>(const BackwardCall&, const Plan&, int, void*);
 
 }  // namespace ridgeline::norm

@@ -2,7 +2,6 @@
 
 namespace ridgeline::norm {
 
-template void run_on_gpu<float>(const ForwardCall&, const Plan&, int, void*);
 template void run_on_gpu<float>(const BackwardCall&, const Plan&, int, void*);
 
 }  // namespace ridgeline::norm

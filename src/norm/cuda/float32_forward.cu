@@ -1,0 +1,7 @@
+#include "norm/cuda/run.cuh"
+
+namespace ridgeline::norm {
+
+template void run_on_gpu<float>(const ForwardCall&, const Plan&, int, void*);
+
+}  // namespace ridgeline::norm
