@@ -38,6 +38,8 @@ foreach(language CXX CUDA)
   endif()
 endforeach()
 
+find_package(Threads REQUIRED)
+
 # The tests link these objects directly, to reach the planner.
 add_library(ridgeline_objects OBJECT
   src/core/info.cpp
@@ -68,7 +70,7 @@ add_library(ridgeline_objects OBJECT
   src/weight_norm/validate.cpp
   src/weight_norm/weight_norm.cpp)
 target_include_directories(ridgeline_objects PUBLIC include src)
-target_link_libraries(ridgeline_objects PUBLIC ${CMAKE_DL_LIBS})
+target_link_libraries(ridgeline_objects PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
 target_compile_definitions(ridgeline_objects PRIVATE RIDGELINE_VERSION="${PROJECT_VERSION}")
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)

@@ -1,5 +1,8 @@
 # Each target does all the set-up it needs, in .venv and build/.
 PYTHON ?= python3
+# For `wheel` and `test-wheel`. conda and mamba take the same arguments.
+CONDA ?= micromamba
+CONDA_CREATE = $(CONDA) create --quiet --yes --override-channels --channel conda-forge
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Packages are compiled as they are first imported. Without a cache, each `import torch` takes 4 s.
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,24 +20,43 @@ BUILT_SOURCES := $(filter-out bindings/tensorflow/%,$(filter %.cpp,$(CXX_SOURCES
 TENSORFLOW_FLAGS = -std=c++20 -DNDEBUG -Iinclude -Ibindings \
   -isystem $(wildcard .venv/lib/*/site-packages/tensorflow/include)
 
-.PHONY: demo test setup build sanitize lint format wheel
+MANYLINUX := $(CURDIR)/build/manylinux
+MANYLINUX_CXX := $(MANYLINUX)/compiler/bin/x86_64-conda-linux-gnu-g++
+# The C++ library of the oldest system comes first. The few functions that it lacks are linked in.
+MANYLINUX_LDFLAGS := -Wl,--no-as-needed $(MANYLINUX)/runtime/lib/libstdc++.so.6 -static-libstdc++ \
+  -Wl,--exclude-libs,ALL
+NEWEST := build/newest/bin/python
+
+.PHONY: demo test test-wheel setup build build-requirements sanitize lint format wheel
 
 demo: build
 	ridgeline demo
 
-test: setup lint sanitize wheel
+test: setup lint sanitize
 	$(CTEST) build/main
 	$(PYTEST_TWICE)
 	$(PYTEST_TWICE) tests/jax
 	pytest tests/tensorflow
 
+test-wheel: setup wheel build/newest.stamp
+	pytest tests/wheel
+	$(NEWEST) -m pip install --quiet --no-deps --force-reinstall dist/ridgeline-*.whl
+	OMP_WAIT_POLICY=passive $(NEWEST) -m pytest --numprocesses 2 tests/python/acceleration tests/python/profiler
+
 setup: .venv/test.stamp build
 
-# Incremental, so cheap enough to run every time.
-build: .venv/build.stamp
+# Incremental, so cheap enough to run every time. clang-tidy needs a command for each file.
+build: build-requirements
 	$(INSTALL) --no-build-isolation --editable . --config-settings=build-dir=build/main \
+	  --config-settings=cmake.define.CMAKE_UNITY_BUILD=OFF \
 	  --config-settings=cmake.define.RIDGELINE_TESTS=$(if $(wildcard .venv/test.stamp),ON,OFF) \
 	  --config-settings=cmake.define.RIDGELINE_WERROR=$(if $(CI),ON,OFF)
+
+# They depend on the machine, which may need NVIDIA's compiler.
+build-requirements: .venv/build.stamp
+	PYTHONPATH=backend .venv/bin/python -c \
+	  'import ridgeline_backend as b; print(*b.get_requires_for_build_wheel(), sep="\n")' | \
+	  $(INSTALL) --requirement /dev/stdin
 
 # The core alone, as C++ users build it, but without CUDA.
 sanitize: .venv/build.stamp
@@ -54,9 +76,27 @@ format: .venv/test.stamp
 	ruff format
 	clang-format -i $(CXX_SOURCES)
 
-wheel: .venv/build.stamp
-	.venv/bin/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist . \
-	  --config-settings=build-dir=build/main
+wheel: export CUDAARCHS ?= all
+wheel: build-requirements build/manylinux.stamp
+	rm -f build/wheel/*.whl dist/ridgeline-*.whl
+	CXX=$(MANYLINUX_CXX) CUDAHOSTCXX=$(MANYLINUX_CXX) LDFLAGS='$(MANYLINUX_LDFLAGS)' \
+	  .venv/bin/python -m pip wheel --no-build-isolation --no-deps --wheel-dir build/wheel . \
+	  --config-settings=build-dir=build/wheel \
+	  --config-settings=cmake.define.CMAKE_CUDA_ARCHITECTURES='$(CUDAARCHS)' \
+	  --config-settings=cmake.define.RIDGELINE_WERROR=$(if $(CI),ON,OFF)
+	auditwheel repair --plat manylinux_2_28_x86_64 --only-plat --exclude libtorch_cpu.so \
+	  --wheel-dir dist build/wheel/*.whl
+
+# GCC 7's C++ library is the newest that manylinux_2_28 allows.
+build/manylinux.stamp:
+	$(CONDA_CREATE) --prefix $(MANYLINUX)/compiler gxx_impl_linux-64=12 sysroot_linux-64=2.28
+	$(CONDA_CREATE) --prefix $(MANYLINUX)/runtime libstdcxx-ng=7
+	touch $@
+
+build/newest.stamp: requirements/newest.txt
+	$(CONDA_CREATE) --prefix $(CURDIR)/build/newest python=3.14 pip
+	$(NEWEST) -m pip install --quiet --no-compile --requirement $<
+	touch $@
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

@@ -36,7 +36,7 @@ list(JOIN targets " + " targets)
 message(STATUS "Building GPU code for ${targets}, with CUDA ${nvcc_version}")
 
 # The longest first, so that no core waits for one at the end.
-target_sources(ridgeline_objects PRIVATE
+set(long_files
   src/norm/cuda/bfloat16_backward.cu
   src/norm/cuda/float16_backward.cu
   src/norm/cuda/float32_backward.cu
@@ -48,8 +48,11 @@ target_sources(ridgeline_objects PRIVATE
   src/norm/cuda/float32_forward.cu
   src/norm/cuda/float64.cu
   src/sparse/cuda/float8.cu
+  src/sparse/cuda/float32.cu)
+set_source_files_properties(${long_files} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_sources(ridgeline_objects PRIVATE
+  ${long_files}
   src/weight_norm/cuda/slices.cu
-  src/sparse/cuda/float32.cu
   src/sparse/cuda/conversion.cu
   src/sparse/cuda/quantize.cu
   src/norm/cuda/ranks.cu

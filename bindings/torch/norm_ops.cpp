@@ -114,7 +114,7 @@ void stage(StableIValue* values, std::uint64_t /*arguments*/, std::uint64_t /*re
   op(stack, &exchange);
 }
 
-void implement_all(torch::stable::detail::StableLibrary& library) {
+void implement_norm_ops(torch::stable::detail::StableLibrary& library) {
   library.impl("norm", whole<norm>);
   library.impl("norm_tracking", whole<norm_tracking>);
   library.impl("check_norm", whole<check_norm>);
@@ -152,7 +152,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ridgeline, library) {
   }
 }
 
-STABLE_TORCH_LIBRARY_IMPL(ridgeline, CPU, library) { implement_all(library); }
-STABLE_TORCH_LIBRARY_IMPL(ridgeline, CUDA, library) { implement_all(library); }
+STABLE_TORCH_LIBRARY_IMPL(ridgeline, CPU, library) { implement_norm_ops(library); }
+STABLE_TORCH_LIBRARY_IMPL(ridgeline, CUDA, library) { implement_norm_ops(library); }
 
 }  // namespace ridgeline::pytorch

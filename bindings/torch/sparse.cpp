@@ -188,7 +188,7 @@ int64_t packed_bytes(int64_t dtype, int64_t rows, int64_t columns) {
   return sparse_packed_bytes(rows, columns, dtype_of("sparse_packed_bytes", dtype));
 }
 
-void implement_all(torch::stable::detail::StableLibrary& library) {
+void implement_sparse_ops(torch::stable::detail::StableLibrary& library) {
   implement<prune>(library, "sparse_prune");
   implement<compress>(library, "sparse_compress");
   implement<from_bitmask>(library, "sparse_from_bitmask");
@@ -226,8 +226,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ridgeline, library) {
   library.def("sparse_packed_bytes(int dtype, int rows, int columns) -> int");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(ridgeline, CPU, library) { implement_all(library); }
-STABLE_TORCH_LIBRARY_IMPL(ridgeline, CUDA, library) { implement_all(library); }
+STABLE_TORCH_LIBRARY_IMPL(ridgeline, CPU, library) { implement_sparse_ops(library); }
+STABLE_TORCH_LIBRARY_IMPL(ridgeline, CUDA, library) { implement_sparse_ops(library); }
 
 STABLE_TORCH_LIBRARY_IMPL(ridgeline, CompositeExplicitAutograd, library) {
   library.impl("sparse_packing_version", TORCH_BOX(&packing_version));

@@ -144,7 +144,7 @@ void weight_norm_grad_out(const Tensor& grad_v, const Tensor& grad_g, const Tens
       0);
 }
 
-void implement_all(torch::stable::detail::StableLibrary& library) {
+void implement_weight_norm_ops(torch::stable::detail::StableLibrary& library) {
   implement<weight_norm>(library, "weight_norm");
   implement<weight_norm>(library, "weight_norm_eager");
   implement<weight_norm_grad>(library, "weight_norm_grad");
@@ -172,7 +172,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ridgeline, library) {
       "Tensor norms, int dim) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(ridgeline, CPU, library) { implement_all(library); }
-STABLE_TORCH_LIBRARY_IMPL(ridgeline, CUDA, library) { implement_all(library); }
+STABLE_TORCH_LIBRARY_IMPL(ridgeline, CPU, library) { implement_weight_norm_ops(library); }
+STABLE_TORCH_LIBRARY_IMPL(ridgeline, CUDA, library) { implement_weight_norm_ops(library); }
 
 }  // namespace ridgeline::pytorch

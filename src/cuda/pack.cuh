@@ -28,6 +28,8 @@ struct Pack<T, 1> {
     static_cast<T*>(base)[offset] = narrow<T>(values[0]);
   }
 
+  __device__ __forceinline__ void keep_packed() {}
+
   __device__ __forceinline__ Wide<T> operator[](int) const { return widen(value); }
 };
 
@@ -46,6 +48,12 @@ struct Pack {
                                                const Wide<T> (&values)[V]) {
     const uint4 words{word(values, 0), word(values, 1), word(values, 2), word(values, 3)};
     __stcs(reinterpret_cast<uint4*>(static_cast<T*>(base) + offset), words);
+  }
+
+  /// Makes later reads widen the elements again. Keeping them widened takes twice the registers.
+  __device__ __forceinline__ void keep_packed() {
+    if constexpr (sizeof(T) == 2)
+      asm("" : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w));
   }
 
   __device__ __forceinline__ Wide<T> operator[](int lane) const {

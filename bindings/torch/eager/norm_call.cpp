@@ -39,9 +39,9 @@ Ref from_options(const NormOptions& options) {
 
 // Python's tensors for one pass, some of which may be None.
 template <std::size_t N>
-class Tensors {
+class BorrowedTensors {
  public:
-  explicit Tensors(const std::array<Ref, N>& objects) {
+  explicit BorrowedTensors(const std::array<Ref, N>& objects) {
     for (std::size_t i = 0; i < N && usable_; ++i) {
       PyObject* object = objects[i].get();
       if (object == Py_None) continue;
@@ -102,9 +102,9 @@ Ref try_gradients(PyObject* ctx, PyObject* grad, const Ref& saved_tensors) {
       is_tracing_before_dispatch() || !is_plain_tensor(grad) || !has_storage(grad)) {
     return {};
   }
-  const Tensors operands(first_items<kOperands>(saved_tensors.get()));
-  const Tensors others(std::array{Ref::to(grad), Ref::to(item(saved_tensors, kOperands)),
-                                  Ref::to(item(saved_tensors, kOperands + 1))});
+  const BorrowedTensors operands(first_items<kOperands>(saved_tensors.get()));
+  const BorrowedTensors others(std::array{Ref::to(grad), Ref::to(item(saved_tensors, kOperands)),
+                                          Ref::to(item(saved_tensors, kOperands + 1))});
   const MaybeRef& grad_output = (*others)[0];
   const Saved saved{(*others)[1], (*others)[2]};
   if (!operands || !others || !grad_output) return {};
@@ -145,8 +145,8 @@ bool needs_grad(std::span<const Ref> tensors) {
 }  // namespace
 
 Ref try_norm(const NormCall& call) {
-  const Tensors operands(call.operands);
-  const Tensors running(call.running);
+  const BorrowedTensors operands(call.operands);
+  const BorrowedTensors running(call.running);
   if (is_observed() || !operands || !running || ((*running)[kBatches] && !(*running)[kMean])) {
     return {};
   }

@@ -19,10 +19,16 @@ __device__ __forceinline__ uint4 load_matrices(const void* shared_row) {
 
 /// Two Float8 as two Half, exactly.
 __device__ __forceinline__ std::uint32_t widen_float8_pair(std::uint16_t pair) {
+#if __CUDA_ARCH__ >= 890
+  std::uint32_t halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+#else
   const auto half = [](std::uint8_t bits) -> std::uint32_t {
     return narrow<Half>(widen(Float8{bits})).bits;
   };
   return half(pair) | half(pair >> 8) << 16;
+#endif
 }
 
 #define RIDGELINE_MMA(form, sum)                                                             \

@@ -40,10 +40,8 @@ class Finisher {
     };
     if (epilogue_.dtype == DType::bfloat16) return store_as(BFloat16{});
     if (epilogue_.dtype == DType::float16) return store_as(Half{});
-    if constexpr (sizeof(Weight) == 1) {
-      if (epilogue_.dtype == kDTypeOf<Weight>) return store_as(Weight{});
-    }
-    store_as(float{});
+    if (sizeof(Weight) > 1 || epilogue_.dtype == DType::float32) return store_as(float{});
+    if constexpr (sizeof(Weight) == 1) store_as(Weight{});
   }
 
  private:

@@ -50,7 +50,7 @@ __device__ __forceinline__ uint4 joined(const std::uint32_t (&words)[4]) {
   return {words[0], words[1], words[2], words[3]};
 }
 
-/// float8 has no instruction before sm_89. float16 holds it exactly, and adds with all digits.
+/// Where float8 has no instruction: float16 holds it exactly, and adds with all digits.
 struct AsHalves {
   using Element = Float8;
   std::uint32_t words[4];
@@ -154,7 +154,8 @@ struct Fragments : NativeFragments<T> {};
 template <>
 struct Fragments<float> : ConvertedFragments<AsTwoBFloats> {};
 
-#if __CUDA_ARCH__ < 890
+// Hopper and sm_100 accept the float8 instruction, but emulate it, and spill registers doing so.
+#if __CUDA_ARCH__ != 890 && __CUDA_ARCH__ < 1200
 template <>
 struct Fragments<Float8> : ConvertedFragments<AsHalves> {};
 #endif

@@ -71,7 +71,8 @@ __device__ __forceinline__ void normalise_slice(const Weight& weight, unsigned b
   Unit held[kHeld] = {};
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (lane + i * lanes < units) held[i] = load(lane + i * lanes);
+    if (lane + i * lanes >= units) break;
+    held[i] = load(lane + i * lanes);
   }
   const int known = min(slice, split.slices - 1);
   const A g = weight.g.get<A>(0, known);
@@ -87,7 +88,11 @@ __device__ __forceinline__ void normalise_slice(const Weight& weight, unsigned b
 #pragma unroll(V == 1 ? 4 : 1)
   for (int unit = lane + kHeld * lanes; unit < units; unit += lanes) add(load(unit));
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) add(held[i]);
+  for (int i = 0; i < kHeld; ++i) {
+    add(held[i]);
+    held[i].v.keep_packed();
+    if (kBackward) held[i].grad.keep_packed();
+  }
   sum = sum_over_lanes(sum, split);
   if (slice >= split.slices) return;
 
@@ -115,9 +120,11 @@ __device__ __forceinline__ void normalise_slice(const Weight& weight, unsigned b
   for (int unit = lane + kHeld * lanes; unit < units; unit += lanes) store(load(unit), unit);
 }
 
-/// Per multiprocessor: as many as do not spill. The compiler keeps 16-bit packs widened.
+/// Per multiprocessor: as many as do not spill. Blackwell's code takes more registers.
 template <class T, bool kBackward>
-constexpr int kBlocks = kBackward ? (sizeof(T) == 4 ? 3 : 2) : 4;
+constexpr int kBlocks = cuda::kTarget >= 100 ? (kBackward ? 2 : 3)
+                        : kBackward          ? (sizeof(T) == 4 ? 3 : 2)
+                                             : 4;
 
 template <class T, bool kBackward, int kCapacity>
 __global__ void __launch_bounds__(kThreads, kBlocks<T, kBackward>)

@@ -1,17 +1,15 @@
-"""What the Hopper sparse kernels need from the assembler, which does not promise it."""
+"""What the kernels need from the assembler, which does not promise it."""
 
-import importlib.util
-import os
 import re
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from machine_code import run_tool, spilling_kernels
 from ridgeline._library import library_path
 
+LIBRARY = library_path("python").with_name("libridgeline.so")
 MULTIPLY = re.compile(r"[HIQ]GMMA\.SP.*\bR(\d+)(?:, 0x[01])?(?:, gsb0)?$")
 WRITE = re.compile(r"(?:@\S+ )?(?!ST|RED|BAR)(\S+) (?:P\w, )?R(\d+)\b")
 
@@ -40,28 +38,28 @@ def test_the_reader_sees_an_early_write():
 
 
 @pytest.fixture(scope="module")
-def kernels(tmp_path_factory):
-    """Each one's instructions, and the registers that a thread starts with."""
-    folders = [os.environ["PATH"]]
-    if triton := importlib.util.find_spec("triton"):  # which brings both tools
-        folders.append(str(Path(triton.origin).parent / "backends/nvidia/bin"))
-    dump, disassemble = tools = [
-        shutil.which(tool, path=os.pathsep.join(folders)) for tool in ("cuobjdump", "nvdisasm")
-    ]
+def targets():
     info = subprocess.check_output([sys.executable, "-m", "ridgeline", "info"], text=True)
-    if None in tools or not re.search("GPU targets: .*sm_90a", info):
-        pytest.skip("needs cuobjdump, nvdisasm and a build for sm_90a")
-    library = library_path("torch").with_name("libridgeline.so")
+    return re.findall(r"sm_\w+", re.search("GPU targets: .*", info)[0])
+
+
+def test_the_main_kernels_do_not_spill(targets):
+    if not targets:
+        pytest.skip("needs a build with machine code")
+    assert spilling_kernels(LIBRARY) == []
+
+
+@pytest.fixture(scope="module")
+def kernels(targets, tmp_path_factory):
+    """Each Hopper sparse kernel's instructions, and the registers that a thread starts with."""
+    if "sm_90a" not in targets:
+        pytest.skip("needs a build for sm_90a")
     folder = tmp_path_factory.mktemp("cubins")
-
-    def run(*command):
-        return subprocess.check_output(command, cwd=folder, text=True)
-
-    run(dump, "-arch", "sm_90a", "-xelf", "all", library)
-    usage = run(dump, "-arch", "sm_90a", "-res-usage", library)
+    run_tool("cuobjdump", "-arch", "sm_90a", "-xelf", "all", LIBRARY, cwd=folder)
+    usage = run_tool("cuobjdump", "-arch", "sm_90a", "-res-usage", LIBRARY)
     registers = dict(re.findall(r"Function (\w*warpgroup_product\w*):\s+REG:(\d+)", usage))
     cubins = [cubin for cubin in folder.iterdir() if b"warpgroup_product" in cubin.read_bytes()]
-    listing = "".join(run(disassemble, "--print-code", cubin) for cubin in cubins)
+    listing = "".join(run_tool("nvdisasm", "--print-code", cubin) for cubin in cubins)
     bodies = dict(part.split(":", 1) for part in listing.split("\n.text.")[1:])
     assert registers
     return {
