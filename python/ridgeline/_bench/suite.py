@@ -39,8 +39,11 @@ _NEEDS = {
 def workloads(device: torch.device) -> list[Workload]:
     found: list[Workload] = [*norms.workloads(device), *host.WORKLOADS]
     found += [*weight_norms.workloads(device), *scaling.workloads(device)]
-    found += [*sparse.workloads(device), *decoding.WORKLOADS, *profiler.WORKLOADS]
-    found += [*xla.workloads(device), *synchronised.workloads(device)]
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        print("Skipping the sparse workloads, which need sm_80.", file=sys.stderr)
+    else:
+        found += [*sparse.workloads(device), *decoding.WORKLOADS]
+    found += [*profiler.WORKLOADS, *xla.workloads(device), *synchronised.workloads(device)]
     found += [*zoo.ARCHITECTURES, *models.WORKLOADS]
     for package, pattern in _NEEDS.items():
         if importlib.util.find_spec(package) is None:
