@@ -23,8 +23,9 @@ TENSORFLOW_FLAGS = -std=c++20 -DNDEBUG -Iinclude -Ibindings \
 MANYLINUX := $(CURDIR)/build/manylinux
 MANYLINUX_CXX := $(MANYLINUX)/compiler/bin/x86_64-conda-linux-gnu-g++
 # The C++ library of the oldest system comes first. The few functions that it lacks are linked in.
+# conda's own specs would add its folder to every library's search path.
 MANYLINUX_LDFLAGS := -Wl,--no-as-needed $(MANYLINUX)/runtime/lib/libstdc++.so.6 -static-libstdc++ \
-  -Wl,--exclude-libs,ALL
+  -Wl,--exclude-libs,ALL -specs=builtin.specs
 NEWEST := build/newest/bin/python
 
 .PHONY: demo test test-wheel setup build build-requirements sanitize lint format wheel

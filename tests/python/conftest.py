@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_call():
     try:
         return (yield)
-    except RuntimeError as error:
+    except Exception as error:  # opcheck raises its own, with the same text
         if "sparse layers need sm_80" in str(error):
             pytest.skip("needs sm_80")
         raise

@@ -33,6 +33,9 @@ struct Tally {
   }
 };
 
+/// Blackwell's code takes more registers, so the tightest kernels have a block less there.
+inline constexpr int kBlocksLost = cuda::kTarget >= 100 ? 1 : 0;
+
 template <class T, class AnyPass, class Fusion>
 struct Elements;
 
@@ -44,7 +47,7 @@ struct Elements<T, ForwardPass<A>, Fusion> {
   using Reducing = Elements<T, Pass, NoFusion>;
   /// How many blocks share a multiprocessor: as many as do not spill registers.
   static constexpr int kColumnBlocks =
-      Fusion::kMayAdd ? 3 : blocks_per_multiprocessor(false, cuda::kTarget);
+      Fusion::kMayAdd ? 3 - kBlocksLost : blocks_per_multiprocessor(false, cuda::kTarget);
   static constexpr int kTileBlocks = Fusion::kMayAdd ? 2 : 3;
   static constexpr int kRowBlocks = kColumnBlocks;
 
@@ -130,8 +133,9 @@ struct Elements<T, BackwardPass<A, kExtraSums>, Fusion> {
   using Pass = BackwardPass<A, kExtraSums>;
   using Reducing = Elements;
   static constexpr int kColumnBlocks = blocks_per_multiprocessor(true, cuda::kTarget);
-  static constexpr int kTileBlocks = kColumnBlocks;
-  static constexpr int kRowBlocks = std::is_same_v<Fusion, AnyFusion> ? 2 : 3;
+  static constexpr int kTileBlocks = kColumnBlocks - kExtraSums * kBlocksLost;
+  static constexpr int kRowBlocks =
+      std::is_same_v<Fusion, AnyFusion> ? 2 : 3 - Fusion::kMayAdd * kBlocksLost;
 
   const Pass& pass;
   A slope = static_cast<A>(pass.negative_slope);

@@ -7,7 +7,7 @@ namespace {
 constexpr int kChannelsPerBlock = 64;
 
 template <class Step>
-__global__ void __launch_bounds__(kChannelsPerBlock)
+__global__ void __launch_bounds__(kChannelsPerBlock, 1)
     each_channel(const __grid_constant__ Step step, int64_t channels) {
   const int64_t channel = int64_t{blockIdx.x} * kChannelsPerBlock + threadIdx.x;
   if (channel < channels) step(channel);

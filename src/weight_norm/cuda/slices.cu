@@ -68,11 +68,16 @@ __device__ __forceinline__ void normalise_slice(const Weight& weight, unsigned b
     return loaded;
   };
 
+  // Leaving the loop spares registers that would spill. On Hopper it slows backward by a fifth.
+  constexpr bool kLeavesEarly = !kBackward || cuda::kTarget >= 120;
   Unit held[kHeld] = {};
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (lane + i * lanes >= units) break;
-    held[i] = load(lane + i * lanes);
+    if (lane + i * lanes < units) {
+      held[i] = load(lane + i * lanes);
+    } else if (kLeavesEarly) {
+      break;
+    }
   }
   const int known = min(slice, split.slices - 1);
   const A g = weight.g.get<A>(0, known);
@@ -90,8 +95,7 @@ __device__ __forceinline__ void normalise_slice(const Weight& weight, unsigned b
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     add(held[i]);
-    held[i].v.keep_packed();
-    if (kBackward) held[i].grad.keep_packed();
+    if (!kBackward) held[i].v.keep_packed();
   }
   sum = sum_over_lanes(sum, split);
   if (slice >= split.slices) return;
@@ -120,7 +124,8 @@ __device__ __forceinline__ void normalise_slice(const Weight& weight, unsigned b
   for (int unit = lane + kHeld * lanes; unit < units; unit += lanes) store(load(unit), unit);
 }
 
-/// Per multiprocessor: as many as do not spill. Blackwell's code takes more registers.
+/// Per multiprocessor: as many as do not spill. Backward keeps 16-bit packs widened, and
+/// Blackwell's code takes more registers.
 template <class T, bool kBackward>
 constexpr int kBlocks = cuda::kTarget >= 100 ? (kBackward ? 2 : 3)
                         : kBackward          ? (sizeof(T) == 4 ? 3 : 2)
