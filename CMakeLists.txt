@@ -4,6 +4,10 @@ file(STRINGS python/ridgeline/__init__.py version_line REGEX "^__version__")
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(ridgeline VERSION ${version} LANGUAGES CXX)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "Ridgeline needs GCC 11 or later: name one in CXX and in CUDAHOSTCXX.")
+endif()
+
 option(RIDGELINE_CUDA "Build the GPU kernels if nvcc is found" ON)
 option(RIDGELINE_PYTHON "Build the libraries of the Python package" OFF)
 option(RIDGELINE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)

@@ -7,6 +7,10 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # Packages are compiled as they are first imported. Without a cache, each `import torch` takes 4 s.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := .venv/bin/python -m pip install --quiet --no-compile
+# What the backend would have pip fetch for an isolated build, such as NVIDIA's compiler.
+INSTALL_FOR_MACHINE := PYTHONPATH=backend .venv/bin/python -c \
+  'import ridgeline_backend as b; print(*b.get_requires_for_build_wheel(), sep="\n")' | \
+  $(INSTALL) --requirement /dev/stdin
 CTEST := ctest --output-on-failure --parallel 2 --test-dir
 # Threads that spin while they wait would take the other process's time.
 PYTEST_TWICE := OMP_WAIT_POLICY=passive pytest --numprocesses 2
@@ -28,7 +32,7 @@ MANYLINUX_LDFLAGS := -Wl,--no-as-needed $(MANYLINUX)/runtime/lib/libstdc++.so.6 
   -Wl,--exclude-libs,ALL -specs=builtin.specs
 NEWEST := build/newest/bin/python
 
-.PHONY: demo test test-wheel setup build build-requirements sanitize lint format wheel
+.PHONY: demo test test-wheel setup build sanitize lint format wheel
 
 demo: build
 	ridgeline demo
@@ -47,17 +51,12 @@ test-wheel: setup wheel build/newest.stamp
 setup: .venv/test.stamp build
 
 # Incremental, so cheap enough to run every time. clang-tidy needs a command for each file.
-build: build-requirements
+build: .venv/build.stamp
+	$(INSTALL_FOR_MACHINE)
 	$(INSTALL) --no-build-isolation --editable . --config-settings=build-dir=build/main \
 	  --config-settings=cmake.define.CMAKE_UNITY_BUILD=OFF \
 	  --config-settings=cmake.define.RIDGELINE_TESTS=$(if $(wildcard .venv/test.stamp),ON,OFF) \
 	  --config-settings=cmake.define.RIDGELINE_WERROR=$(if $(CI),ON,OFF)
-
-# They depend on the machine, which may need NVIDIA's compiler.
-build-requirements: .venv/build.stamp
-	PYTHONPATH=backend .venv/bin/python -c \
-	  'import ridgeline_backend as b; print(*b.get_requires_for_build_wheel(), sep="\n")' | \
-	  $(INSTALL) --requirement /dev/stdin
 
 # The core alone, as C++ users build it, but without CUDA.
 sanitize: .venv/build.stamp
@@ -78,7 +77,8 @@ format: .venv/test.stamp
 	clang-format -i $(CXX_SOURCES)
 
 wheel: export CUDAARCHS ?= all
-wheel: build-requirements build/manylinux.stamp
+wheel: .venv/build.stamp build/manylinux.stamp
+	$(INSTALL_FOR_MACHINE)
 	rm -f build/wheel/*.whl dist/ridgeline-*.whl
 	CXX=$(MANYLINUX_CXX) CUDAHOSTCXX=$(MANYLINUX_CXX) LDFLAGS='$(MANYLINUX_LDFLAGS)' \
 	  .venv/bin/python -m pip wheel --no-build-isolation --no-deps --wheel-dir build/wheel . \

@@ -23,16 +23,20 @@ add_binding(ridgeline_profiler python/profiler.cpp python/tracer.cpp)
 use_python(ridgeline_profiler)
 target_include_directories(ridgeline_profiler PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
-# Without importing the package, which takes seconds. pip hides what is installed from a build, so
-# that folder is named: see _torch_requirements in the backend.
-function(find_python_package name)
+# pip hides what is installed from a build, so that folder is named: see the backend's requirements.
+function(ask_python result expression)
   execute_process(
-    COMMAND ${Python_EXECUTABLE} -c "import importlib.util, sys, sysconfig
+    COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata, importlib.util, sys, sysconfig
 sys.path.append(sysconfig.get_path('platlib'))
-print(importlib.util.find_spec('${name}').submodule_search_locations[0])"
-    OUTPUT_VARIABLE root OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  set(${name}_root "${root}" PARENT_SCOPE)
+print(${expression})"
+    OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  set(${result} "${answer}" PARENT_SCOPE)
 endfunction()
+
+# Without importing the package, which takes seconds.
+macro(find_python_package name)
+  ask_python(${name}_root "importlib.util.find_spec('${name}').submodule_search_locations[0]")
+endmacro()
 
 find_python_package(torch)
 if(EXISTS "${torch_root}/include/torch/csrc/stable/c/shim.h")
@@ -52,9 +56,7 @@ endif()
 
 find_python_package(jaxlib)
 if(EXISTS "${jaxlib_root}/include/xla/ffi/api/ffi.h")
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} -c "import importlib.metadata as m; print(m.version('jaxlib'))"
-    OUTPUT_VARIABLE jaxlib_version OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  ask_python(jaxlib_version "importlib.metadata.version('jaxlib')")
   add_binding(ridgeline_jax jax/call.cpp jax/handlers.cpp)
   target_include_directories(ridgeline_jax SYSTEM PRIVATE ${jaxlib_root}/include)
   target_compile_definitions(ridgeline_jax PRIVATE RIDGELINE_JAXLIB_VERSION="${jaxlib_version}")

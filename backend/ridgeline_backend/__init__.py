@@ -1,6 +1,8 @@
 """The build backend: scikit-build-core's, fitted to the machine that it runs on."""
 
 import os
+import re
+import shlex
 import sys
 import sysconfig
 from pathlib import Path
@@ -31,18 +33,25 @@ def _torch_requirements() -> list[str]:
     return [] if header.exists() else ["torch>=2.10"]
 
 
+def _cmake_definitions(settings: Settings) -> dict[str, str]:
+    arguments = " ".join(shlex.split(os.environ.get("CMAKE_ARGS", "")))
+    defined = dict(re.findall(r"-D ?(\w+)(?::\w+)?=(\S+)", arguments))
+    return defined | {key.removeprefix("cmake.define."): value for key, value in settings.items()}
+
+
 def _plan(settings: Settings | None) -> cuda.Plan:
     if sysconfig.get_config_var("Py_GIL_DISABLED"):
         sys.exit(
             "Ridgeline does not support free-threaded Python. Install it in an ordinary Python,"
             " 3.11 or later."
         )
-    settings = settings or {}
-    if settings.get(cuda.SWITCH, "ON").upper() in ("OFF", "FALSE", "NO", "0"):
+    defined = _cmake_definitions(settings or {})
+    if defined.get("RIDGELINE_CUDA", "ON").upper() in ("OFF", "FALSE", "NO", "0"):
         return cuda.Plan("Building for the CPU only, as asked.")
     return cuda.plan(
-        settings.get("cmake.define.CMAKE_CUDA_COMPILER", os.environ.get("CUDACXX")),
-        settings.get("cmake.define.CMAKE_CUDA_ARCHITECTURES", os.environ.get("CUDAARCHS")),
+        defined.get("CMAKE_CUDA_COMPILER", os.environ.get("CUDACXX")),
+        defined.get("CMAKE_CUDA_ARCHITECTURES", os.environ.get("CUDAARCHS")),
+        defined.get("CMAKE_CUDA_HOST_COMPILER", os.environ.get("CUDAHOSTCXX")),
     )
 
 
@@ -55,13 +64,14 @@ def _configured(settings: Settings | None) -> Settings:
     plan = _plan(settings)
     if plan.needs_compiler:
         sys.exit(
-            f"{plan.summary}\nThis build fetched none: pip install '{cuda.COMPILER_REQUIREMENT}'"
+            f"{plan.summary}\nIf nvcc needs another g++, name one in CUDAHOSTCXX. If this build is"
+            f" not isolated, pip has fetched no nvcc: pip install '{cuda.COMPILER_REQUIREMENT}'"
         )
     print(plan.summary, flush=True)
     if plan.nvcc is not None:
         os.environ.update(CUDACXX=plan.nvcc, CUDAARCHS=plan.targets)
         # NVIDIA's wheels have their libraries in lib/, and their nvcc looks in lib64/.
-        folders = [os.environ.get("LIBRARY_PATH"), str(Path(plan.nvcc).parents[1] / "lib")]
+        folders = [os.environ.get("LIBRARY_PATH"), str(Path(plan.nvcc).parent.parent / "lib")]
         os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     return {cuda.SWITCH: "OFF" if plan.nvcc is None else "ON", **(settings or {})}
 

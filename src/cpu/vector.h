@@ -41,12 +41,24 @@ struct Vector {
   }
 };
 
+/// These lanes of the two vectors, laid end to end.
+template <int... kLane, class Raw>
+RIDGELINE_INLINE auto pick_lanes(Raw first, Raw second) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(first, second, kLane...);
+#else  // GCC 11
+  constexpr int kCount = sizeof(first) / sizeof(first[0]);
+  using Lane = std::remove_cvref_t<decltype(first[0])>;
+  return Lanes<Lane, sizeof...(kLane)>{(kLane < kCount ? first : second)[kLane % kCount]...};
+#endif
+}
+
 /// The lower or the upper lanes.
 template <int kWhich, class Raw>
 RIDGELINE_INLINE auto half_of(Raw raw) {
   constexpr int kCount = sizeof(raw) / sizeof(raw[0]) / 2;
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-    return __builtin_shufflevector(raw, raw, (kWhich * kCount + kLane)...);
+    return pick_lanes<(kWhich * kCount + kLane)...>(raw, raw);
   }(std::make_integer_sequence<int, kCount>{});
 }
 

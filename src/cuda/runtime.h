@@ -29,7 +29,7 @@ inline const Gpu& gpu([[maybe_unused]] int device) {
   if constexpr (kBuilt) return describe_gpu(device);
   throw std::runtime_error(
       "ridgeline was built without nvcc, so it cannot run on CUDA tensors: install it again on "
-      "this machine, with `pip install --no-cache-dir`");
+      "this machine, with `pip install --force-reinstall --no-deps --no-cache-dir`");
 }
 
 }  // namespace ridgeline::cuda

@@ -32,7 +32,8 @@ inline std::string card_name(const Gpu& gpu) {
 }
 
 inline constexpr char kBuildAgain[] =
-    "install Ridgeline from source on this machine, without CUDAARCHS";
+    "build Ridgeline on this machine without CUDAARCHS, with `pip install --force-reinstall "
+    "--no-deps --no-cache-dir`";
 
 /// For a card that none of the build's `targets` fits.
 inline std::string card_problem(const Gpu& gpu, const char* targets) {

@@ -44,7 +44,7 @@ class QuadPair {
     std::memcpy(&low, even_ + step * kStepValues, sizeof(low));
     std::memcpy(&high, odd_ + step * kStepValues, sizeof(high));
     return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-      return widen_lanes<T>(__builtin_shufflevector(low, high, kLane...));
+      return widen_lanes<T>(pick_lanes<kLane...>(low, high));
     }(std::make_integer_sequence<int, kLanes<float>>{});
   }
 
