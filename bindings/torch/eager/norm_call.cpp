@@ -103,8 +103,8 @@ Ref try_gradients(PyObject* ctx, PyObject* grad, const Ref& saved_tensors) {
     return {};
   }
   const BorrowedTensors operands(first_items<kOperands>(saved_tensors.get()));
-  const BorrowedTensors others(std::array{Ref::to(grad), Ref::to(item(saved_tensors, kOperands)),
-                                          Ref::to(item(saved_tensors, kOperands + 1))});
+  const BorrowedTensors others{std::array{Ref::to(grad), Ref::to(item(saved_tensors, kOperands)),
+                                          Ref::to(item(saved_tensors, kOperands + 1))}};
   const MaybeRef& grad_output = (*others)[0];
   const Saved saved{(*others)[1], (*others)[2]};
   if (!operands || !others || !grad_output) return {};
