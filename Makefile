@@ -60,7 +60,8 @@ build: .venv/build.stamp
 
 # The core alone, as C++ users build it, but without CUDA.
 sanitize: .venv/build.stamp
-	cmake -S . -B build/sanitized -G Ninja -DRIDGELINE_SANITIZE=ON -DRIDGELINE_TESTS=ON -DRIDGELINE_CUDA=OFF
+	cmake -S . -B build/sanitized -G Ninja -DRIDGELINE_SANITIZE=ON -DRIDGELINE_TESTS=ON -DRIDGELINE_CUDA=OFF \
+	  -DCMAKE_UNITY_BUILD=ON
 	cmake --build build/sanitized
 	$(CTEST) build/sanitized
 

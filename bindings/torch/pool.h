@@ -26,8 +26,8 @@ class Pool {
     std::vector<Tensor> results;
     if (requests_.empty()) return results;
     const ConstTensorView& first = *requests_.front().view;
-    const MaybeTensor memory =
-        shared_ ? MaybeTensor(allocate({elements_}, first.dtype, first.device)) : std::nullopt;
+    MaybeTensor memory;
+    if (shared_) memory.emplace(allocate({elements_}, first.dtype, first.device));
     const std::optional<TensorView> all = kView.write("memory", memory);
 
     results.reserve(requests_.size() + 1);

@@ -81,10 +81,12 @@ class Buffer {
   // So that AddressSanitizer sees a stray read as well.
   void forbid_guards([[maybe_unused]] bool forbidden) {
 #ifdef __SANITIZE_ADDRESS__
+#ifndef RIDGELINE_SIMULATED  // whose device memory is the host's
     if (gpu_ != nullptr) return;
+#endif
     const auto mark = forbidden ? __asan_poison_memory_region : __asan_unpoison_memory_region;
-    mark(host_.data(), kGuard * sizeof(T));
-    mark(&*(host_.end() - kGuard), kGuard * sizeof(T));
+    mark(data() - kGuard, kGuard * sizeof(T));
+    mark(data() + host_.size() - 2 * kGuard, kGuard * sizeof(T));
 #endif
   }
 

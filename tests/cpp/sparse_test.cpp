@@ -159,8 +159,8 @@ class Sparse : public testing::TestWithParam<Device> {
 
 TEST_P(Sparse, RaggedTiles) {
   for_each_dtype([&]<class T>(T) {
-    for (const Case& given :
-         {Case(3, 4, 1), Case(5, 0, 3), Case(5, 8, 0), Case(0, 8, 2), Case(70, 132, 11)}) {
+    for (const Case& given : {Case(3, 4, 1), Case(5, 0, 3), Case(5, 8, 0), Case(0, 8, 2),
+                              Case(16, 20, 1), Case(70, 132, 11)}) {
       expect_every_algorithm_exact<T>(given);
     }
   });
