@@ -48,8 +48,8 @@ class Buffer {
   }
 
   ~Buffer() {
-    forbid_guards(false);
     transfer(false);
+    forbid_guards(false);
     const std::vector<unsigned char> intact(kGuard * sizeof(T), kPoison);
     EXPECT_EQ(std::memcmp(host_.data(), intact.data(), intact.size()), 0) << "underrun";
     EXPECT_EQ(std::memcmp(&*(host_.end() - kGuard), intact.data(), intact.size()), 0) << "overrun";
@@ -93,9 +93,11 @@ class Buffer {
   void transfer([[maybe_unused]] bool to_gpu) {
 #if RIDGELINE_HAS_CUDA
     if (gpu_ == nullptr) return;
+    forbid_guards(false);
     EXPECT_EQ(cudaMemcpy(to_gpu ? gpu_ : host_.data(), to_gpu ? host_.data() : gpu_, bytes(),
                          cudaMemcpyDefault),
               cudaSuccess);
+    forbid_guards(true);
 #endif
   }
 
