@@ -108,8 +108,10 @@ class Prepared {
     if (columns() == 0) return true;
     if (!problem_.token_stride || problem_.input.strides.back() != 1) return false;
     const Tokens given = given_tokens();
-    return gpu_ == nullptr || (is_aligned(given.data, kPackBytes) &&
-                               given.pitch % kPackBytes == 0 && given.pitch >= given.token_bytes());
+    // A token's last copy addresses a whole pack, which must lie within the input.
+    return gpu_ == nullptr ||
+           (is_aligned(given.data, kPackBytes) && given.token_bytes() % kPackBytes == 0 &&
+            given.pitch % kPackBytes == 0 && given.pitch >= given.token_bytes());
   }
 
   Tokens stage(std::size_t offset, const Context& context) const {

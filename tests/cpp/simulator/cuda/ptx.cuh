@@ -38,8 +38,9 @@ inline std::byte* begin_copy(int rank, void* shared, int bytes, const void* glob
 inline void copy_async(void* shared, const void* global, int bytes = 16) {
   std::byte* to = begin_copy(self().rank, shared, 16, global);
   self().open_copies.emplace_back([=] {
-    std::memset(to, 0, 16);
-    std::memcpy(to, global, bytes);
+    // compute-sanitizer counts the whole pack as read, so AddressSanitizer gets to see that too.
+    if (bytes > 0) std::memcpy(to, global, 16);
+    std::memset(to + bytes, 0, 16 - bytes);
   });
 }
 
