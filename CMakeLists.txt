@@ -55,6 +55,7 @@ add_library(ridgeline_objects OBJECT
   src/cpu/copy.cpp
   src/cpu/isa.cpp
   src/cpu/stages.cpp
+  src/frozen_norm/frozen_norm.cpp
   src/norm/cpu/plan.cpp
   src/norm/cpu/run.cpp
   src/norm/norm.cpp
@@ -67,6 +68,10 @@ add_library(ridgeline_objects OBJECT
   src/profiler/profile.cpp
   src/profiler/recorder.cpp
   src/profiler/timeline.cpp
+  src/row_norm/arrangement.cpp
+  src/row_norm/plan.cpp
+  src/row_norm/row_norm.cpp
+  src/row_norm/validate.cpp
   src/sparse/conversion.cpp
   src/sparse/cpu/run.cpp
   src/sparse/plan.cpp

@@ -14,7 +14,8 @@ endif()
 # Of an inline function's copies the linker keeps the first. So these are archives, which come after
 # all objects, and from the narrowest up: no caller gets a copy with instructions that it lacks.
 foreach(isa IN LISTS isas)
-  add_library(ridgeline_${isa} STATIC src/norm/cpu/kernels.cpp src/sparse/cpu/kernels.cpp)
+  add_library(ridgeline_${isa} STATIC src/norm/cpu/kernels.cpp src/sparse/cpu/kernels.cpp
+    src/row_norm/cpu/kernels.cpp src/frozen_norm/cpu_kernels.cpp)
   target_include_directories(ridgeline_${isa} PRIVATE include src)
   target_compile_definitions(ridgeline_${isa} PRIVATE RIDGELINE_ISA=${isa})
   target_compile_options(ridgeline_${isa} PRIVATE ${arithmetic} ${${isa}_flags})

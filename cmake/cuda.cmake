@@ -57,6 +57,8 @@ set(long_files
 set_source_files_properties(${long_files} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_sources(ridgeline_objects PRIVATE
   ${long_files}
+  src/row_norm/cuda/run.cu
+  src/frozen_norm/gpu_kernels.cu
   src/weight_norm/cuda/slices.cu
   src/sparse/cuda/conversion.cu
   src/sparse/cuda/quantize.cu

@@ -56,6 +56,14 @@ struct Checker {
     require(given.dtype == dtype, name, " must be ", dtype, ", got ", given.dtype);
   }
 
+  /// For kernels that take any mix of 16 and 32 bits, or float64 alone.
+  void mixable(const char* name, DType dtype, DType input) const {
+    const bool doubles = input == DType::float64;
+    require(is_floating(dtype) && (dtype == DType::float64) == doubles, name, " must be ",
+            doubles ? "float64" : "float16, bfloat16 or float32", " for ", input, " input, got ",
+            dtype);
+  }
+
   void workspace(const Context& context, std::size_t bytes) const {
     const std::size_t given = context.workspace != nullptr ? context.workspace_bytes : 0;
     require(given >= bytes, "workspace must hold ", bytes, " bytes, got ", given);

@@ -46,8 +46,11 @@ struct Pack {
 
   static __device__ __forceinline__ void store(void* base, int64_t offset,
                                                const Wide<T> (&values)[V]) {
-    const uint4 words{word(values, 0), word(values, 1), word(values, 2), word(values, 3)};
-    __stcs(reinterpret_cast<uint4*>(static_cast<T*>(base) + offset), words);
+    __stcs(reinterpret_cast<uint4*>(static_cast<T*>(base) + offset), of(values).words);
+  }
+
+  static __device__ __forceinline__ Pack of(const Wide<T> (&values)[V]) {
+    return {{word(values, 0), word(values, 1), word(values, 2), word(values, 3)}};
   }
 
   /// Makes later reads widen the elements again. Keeping them widened takes twice the registers.

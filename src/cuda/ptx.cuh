@@ -112,6 +112,18 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, int
                : "memory");
 }
 
+/// The same for a value of 4 or 8 bytes, which goes through L1.
+template <class T>
+__device__ __forceinline__ void copy_value_async(T* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)),
+               "l"(global), "n"(sizeof(T))
+               : "memory");
+#else
+  *shared = *static_cast<const T*>(global);
+#endif
+}
+
 __device__ __forceinline__ void close_copy_group() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

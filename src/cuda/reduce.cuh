@@ -5,9 +5,9 @@
 #include <bit>
 #include <cstdint>
 
-namespace ridgeline::cuda {
+#include "cuda/grid.h"
 
-inline constexpr int kWarp = 32;
+namespace ridgeline::cuda {
 
 /// Which group of `lanes` threads, a power of two, this thread is in when `block` is its block.
 __device__ __forceinline__ int64_t lane_group(int64_t block, int lanes) {
@@ -43,6 +43,40 @@ __device__ __forceinline__ Value reduce_block(Value value) {
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
   __syncthreads();
   return threadIdx.x < kWarp ? reduce_lanes(of_warp[threadIdx.x & (warps - 1)], warps) : value;
+}
+
+/// This thread's place among `Lanes`.
+struct Lane {
+  __device__ __forceinline__ explicit Lane(Lanes lanes)
+      : count(1 << lanes.bits),
+        index(static_cast<int>(threadIdx.x >> lanes.first_bit) & (count - 1)),
+        groups(static_cast<int>(blockDim.x >> lanes.bits)),
+        group(static_cast<int>(threadIdx.x >> lanes.bits >> lanes.first_bit << lanes.first_bit |
+                               (threadIdx.x & ((1U << lanes.first_bit) - 1)))) {}
+
+  int count, index, groups, group;
+};
+
+/// Adds up each of `values` over a group, all of whose threads get the same bits. The whole block
+/// must call this. `shared` has room for N values a thread, and needs a barrier before it is
+/// reused.
+template <class A, int N>
+__device__ __forceinline__ void sum_lanes(A (&values)[N], Lanes lanes, A* shared) {
+  const int least = 1 << lanes.first_bit, beyond = least << lanes.bits;
+#pragma unroll 1
+  for (int distance = least; distance < min(beyond, kWarp); distance *= 2) {
+    for (A& value : values) value += __shfl_xor_sync(~0U, value, distance);
+  }
+  if (beyond <= kWarp) return;
+  for (int i = 0; i < N; ++i) shared[i * blockDim.x + threadIdx.x] = values[i];
+  __syncthreads();
+  const int step = max(least, kWarp);
+  const A* first = shared + (threadIdx.x & ~(beyond - step));
+  for (A& value : values) value = 0;
+#pragma unroll 2
+  for (int other = 0; other < beyond; other += step) {
+    for (int i = 0; i < N; ++i) values[i] += first[i * blockDim.x + other];
+  }
 }
 
 }  // namespace ridgeline::cuda
