@@ -3,11 +3,6 @@
 namespace ridgeline::pytorch {
 namespace {
 
-TensorRef required(const MaybeRef& tensor) {
-  if (!tensor) throw std::invalid_argument("norm: the input and the statistics must be tensors");
-  return *tensor;
-}
-
 // Mean and variance share a tensor, since each one costs host time.
 template <class Void>
 BasicTensorView<Void> half_of(const BasicTensorView<Void>& pair, int index) {

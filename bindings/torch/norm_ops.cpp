@@ -4,39 +4,18 @@
 #include <string>
 
 #include "norm.h"
-#include "realign.h"
+#include "stack.h"
 
 namespace ridgeline::pytorch {
 namespace {
 
-// Reads an op's arguments off the dispatcher's stack, in the groups that the schemas are made of.
-class Stack {
+// In the groups that the schemas are made of.
+class NormStack : public Stack {
  public:
-  explicit Stack(StableIValue* values) : values_(values), next_(values) {}
+  using Stack::Stack;
 
-  template <class T>
-  T take() {
-    return torch::stable::detail::to<T>(*next_++);
-  }
-
-  TensorRef take_tensor() { return kept_.emplace_back(realigned(take<Tensor>())); }
-
-  MaybeRef take_optional(bool written = false) {
-    const auto tensor = take<MaybeTensor>();
-    if (!tensor) return {};
-    const Tensor& aligned = kept_.emplace_back(realigned(*tensor));
-    if (written) written_.emplace_back(*tensor, aligned);
-    return aligned;
-  }
-
-  Operands take_operands() {
-    Operands operands{take_tensor()};
-    for (int i = kInput + 1; i < kOperands; ++i) operands[i] = take_optional();
-    return operands;
-  }
-
+  Operands take_operands() { return take_tensors<kOperands>(); }
   Running take_statistics() { return {take_optional(true), take_optional(true)}; }
-
   Keep take_save() { return take<bool>() ? Keep::output_and_saved : Keep::output; }
 
   NormOptions take_options(double momentum = 0) {
@@ -48,33 +27,17 @@ class Stack {
             .activation = static_cast<Activation>(take<int64_t>()),
             .negative_slope = take<double>()};
   }
-
-  /// Returns those that are present, as a list.
-  void give(std::span<const MaybeTensor> results) {
-    for (const auto& [original, aligned] : written_) write_back(original, aligned);
-    std::vector<Tensor> list;
-    for (const MaybeTensor& result : results) {
-      if (result) list.push_back(*result);
-    }
-    values_[0] = torch::stable::detail::from(list);
-  }
-
- private:
-  StableIValue* values_;
-  StableIValue* next_;
-  std::vector<Tensor> kept_;
-  std::vector<std::pair<Tensor, Tensor>> written_;
 };
 
 // With no momentum and no counter, nothing is written to the arguments.
-void norm(Stack& stack, const Exchange* /*exchange*/) {
+void norm(NormStack& stack, const Exchange* /*exchange*/) {
   const Operands operands = stack.take_operands();
   const Running running = stack.take_statistics();
   const NormOptions options = stack.take_options();
   stack.give(forward(operands, running, options, stack.take_save()));
 }
 
-void norm_tracking(Stack& stack, const Exchange* exchange) {
+void norm_tracking(NormStack& stack, const Exchange* exchange) {
   const Operands operands = stack.take_operands();
   Running running = stack.take_statistics();
   running[kBatches] = stack.take_optional(true);
@@ -82,13 +45,13 @@ void norm_tracking(Stack& stack, const Exchange* exchange) {
   stack.give(forward(operands, running, options, stack.take_save(), exchange));
 }
 
-void check_norm(Stack& stack, const Exchange* /*exchange*/) {
+void check_norm(NormStack& stack, const Exchange* /*exchange*/) {
   const Operands operands = stack.take_operands();
   const Running running = stack.take_statistics();
   check_forward(operands, running, stack.take_options());
 }
 
-void norm_grad(Stack& stack, const Exchange* exchange) {
+void norm_grad(NormStack& stack, const Exchange* exchange) {
   const TensorRef grad_output = stack.take_tensor();
   const Operands operands = stack.take_operands();
   const Saved saved{stack.take_tensor(), stack.take_optional()};
@@ -96,18 +59,18 @@ void norm_grad(Stack& stack, const Exchange* exchange) {
   stack.give(backward(grad_output, operands, saved, options, stack.take<int64_t>(), exchange));
 }
 
-using Op = void (*)(Stack&, const Exchange*);
+using Op = void (*)(NormStack&, const Exchange*);
 
 template <Op op>
 void whole(StableIValue* values, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
-  Stack stack(values);
+  NormStack stack(values);
   op(stack, nullptr);
 }
 
 // A stage of synchronised batch norm has two more arguments in front.
 template <Op op>
 void stage(StableIValue* values, std::uint64_t /*arguments*/, std::uint64_t /*results*/) {
-  Stack stack(values);
+  NormStack stack(values);
   const auto shares = stack.take<Tensor>();
   const Exchange exchange{stack.take<bool>() ? SyncStage::finish : SyncStage::share,
                           Viewer{"sync_norm"}.write("shares", shares)};

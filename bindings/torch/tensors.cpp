@@ -149,8 +149,11 @@ void* current_stream(int device) {
 }
 
 Tensor allocate(const Dims& sizes, DType dtype, Device device) {
-  return allocate_strided(sizes, contiguous_strides(sizes),
-                          dtype_codes().at(static_cast<int>(dtype)), device);
+  return allocate(sizes, contiguous_strides(sizes), dtype, device);
+}
+
+Tensor allocate(Axes sizes, Axes strides, DType dtype, Device device) {
+  return allocate_strided(sizes, strides, dtype_codes().at(static_cast<int>(dtype)), device);
 }
 
 Tensor allocate_like(TensorRef tensor) {
@@ -163,6 +166,23 @@ Tensor allocate_like(TensorRef tensor) {
   } catch (const std::exception&) {
     out_of_memory(tensor.numel() * aoti_torch_dtype_element_size(tensor.dtype_code()));
   }
+}
+
+Tensor allocate_like(TensorRef tensor, DType dtype, Device device) {
+  if (is_dense(tensor)) return allocate(tensor.sizes(), tensor.strides(), dtype, device);
+  Tensor like = allocate_like(tensor);
+  if (tensor.dtype() == dtype) return like;
+  return allocate(tensor.sizes(), TensorRef(like).strides(), dtype, device);
+}
+
+DType floating_dtype(const char* op, std::int64_t code) {
+  if (code < 0 || code > static_cast<int>(DType::float64)) refuse(op, "a dtype", "floating");
+  return static_cast<DType>(code);
+}
+
+TensorRef required(const MaybeRef& tensor) {
+  if (!tensor) throw std::invalid_argument("norm: the input and the statistics must be tensors");
+  return *tensor;
 }
 
 CallScope::CallScope(Device device, std::size_t workspace_bytes) {

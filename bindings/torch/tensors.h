@@ -82,7 +82,15 @@ Tensor own(TensorRef tensor);
 void* current_stream(int device);
 
 Tensor allocate(const Dims& sizes, DType dtype, Device device);
+Tensor allocate(TensorRef::Axes sizes, TensorRef::Axes strides, DType dtype, Device device);
 Tensor allocate_like(TensorRef tensor);
+Tensor allocate_like(TensorRef tensor, DType dtype, Device device);
+
+/// From an op's integer argument.
+DType floating_dtype(const char* op, std::int64_t code);
+
+/// The tensor of an argument that an op's schema does not make optional.
+TensorRef required(const MaybeRef& tensor);
 
 /// The address of element `offset` of the view's memory.
 template <class Void>

@@ -1,26 +1,40 @@
 """The norms of `torch.nn.functional` with an activation and an add fused in, and weight norm.
 
-Each of the former computes `activation(norm(input + input_bias) * weight + bias + residual)`, and
-returns it in the input's dtype and layout. `activation` is None, "relu", "leaky_relu", "silu",
-"gelu", "relu6" or "hardswish"; a tensor as `negative_slope` makes leaky ReLU a PReLU. `residual`
-has the input's shape and dtype, and `input_bias` is (C,) or (N, C).
+`activation` is None, "relu", "leaky_relu", "silu", "gelu", "relu6" or "hardswish". Results have the
+input's layout.
+
+Instance, batch and group norm compute
+`activation(norm(input + input_bias) * weight + bias + residual)`, in the input's dtype. A tensor as
+`negative_slope` makes leaky ReLU a PReLU. `residual` has the input's shape and dtype, and
+`input_bias` is (C,) or (N, C).
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ridgeline._activation import activation_named as _activation_named
 from ridgeline._norm import options as _options
 from ridgeline._norm.route import run_norm as _run_norm
+from ridgeline._row_norm import options as _rows
+from ridgeline._row_norm.arguments import normalise as _normalise_rows
 from ridgeline._weight_norm import route as _weights
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
+    import torch
     from torch import Tensor
 
-__all__ = ["batch_norm", "group_norm", "instance_norm", "weight_norm", "weight_norm_many"]
+__all__ = [
+    "batch_norm",
+    "group_norm",
+    "instance_norm",
+    "layer_norm",
+    "rms_norm",
+    "weight_norm",
+    "weight_norm_many",
+]
 
 
 def instance_norm(
@@ -86,6 +100,60 @@ def group_norm(
     options = _options.Options(_options.GROUP, num_groups, True, eps, code, number)
     operands = _options.Operands(input, weight, bias, residual, input_bias, slope)
     return _run_norm(operands, _options.NOT_RUNNING, options)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    dim: int | None = None,
+    input_bias: Tensor | None = None,
+    add: Tensor | None = None,
+    return_sum: bool = False,
+    weight_offset: float = 0.0,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    """Normalises over the last axes, or over the one that `dim` names.
+
+        sum = input + input_bias + add
+        result = activation((norm(sum) * (weight_offset + weight) + bias) * (1 + scale) + shift)
+
+    `input_bias` is shaped like `weight`, and `add` like the input. `scale` and `shift` broadcast
+    against it. With `return_sum` it returns `(result, sum)`. `out_dtype` defaults to what PyTorch's
+    function gives for `sum`.
+    """
+    operands = _rows.Operands(input, weight, bias, input_bias, add, scale, shift)
+    settings = (normalized_shape, eps, dim, return_sum, weight_offset, activation, out_dtype)
+    return _normalise_rows(_rows.LAYER, operands, *settings)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    bias: Tensor | None = None,
+    dim: int | None = None,
+    input_bias: Tensor | None = None,
+    add: Tensor | None = None,
+    return_sum: bool = False,
+    weight_offset: float = 0.0,
+    scale: Tensor | None = None,
+    shift: Tensor | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    """As `layer_norm`, but it divides by the root mean square, and subtracts no mean."""
+    operands = _rows.Operands(input, weight, bias, input_bias, add, scale, shift)
+    settings = (normalized_shape, eps, dim, return_sum, weight_offset, activation, out_dtype)
+    return _normalise_rows(_rows.RMS, operands, *settings)
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int | None = 0, *, eps: float = 0.0) -> Tensor:

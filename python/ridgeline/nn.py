@@ -1,12 +1,18 @@
 """PyTorch's norm layers and weight norm on Ridgeline's kernels, and a 2:4 sparse linear layer.
 
-Each norm is a subclass of PyTorch's, with the same arguments and `state_dict`, plus `activation`
-and `negative_slope`. `forward(input, residual=None)` adds the residual before the activation.
-A layer of PyTorch's that `accelerate` has swapped counts as an instance too.
+Each norm is a subclass of PyTorch's, with the same arguments and `state_dict`, plus `activation`.
+
+Instance, batch and group norm also take `negative_slope`, and `forward(input, residual=None)` adds
+the residual before the activation. A layer of PyTorch's that `accelerate` has swapped counts as an
+instance too.
+
+Layer and RMS norm also take `dim` and `weight_offset`. `forward(input, add=None)` adds before the
+norm, and then returns the result and the sum.
 """
 
 from ridgeline import _layers
 from ridgeline._accelerate.model import fold_weight_norms
+from ridgeline._row_norm import layers as _rows
 from ridgeline._sparse.layer import SparseLinear
 from ridgeline._weight_norm.layers import remove_weight_norm, weight_norm
 
@@ -21,6 +27,8 @@ __all__ = [
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
+    "LayerNorm",
+    "RMSNorm",
     "SparseLinear",
     "SyncBatchNorm",
     "fold_weight_norms",
@@ -59,3 +67,11 @@ class SyncBatchNorm(_layers.FusedSyncBatchNorm):
 
 class GroupNorm(_layers.FusedGroupNorm):
     """Group norm of (N, C, ...)."""
+
+
+class LayerNorm(_rows.FusedLayerNorm):
+    """Layer norm over the last axes, or over axis `dim`."""
+
+
+class RMSNorm(_rows.FusedRMSNorm):
+    """RMS norm over the last axes, or over axis `dim`."""

@@ -1,5 +1,6 @@
 #include "chain.h"
 
+#include "formula.h"
 #include "layer.h"
 #include "pending.h"
 
@@ -38,8 +39,8 @@ std::optional<bool> starts_with_norm(PyObject* layer) {
   if (layer == nullptr || layer == Py_None) return {};
   const Rule rule = likely_rule(layer);
   if (rule->role == Role::sequence) return leads_to_norm({.layers = layer});
-  if (is_transparent(layer, rule)) return {};
-  return rule->role == Role::norm;
+  if (rule->role == Role::permutation || is_transparent(layer, rule)) return {};
+  return rule->role == Role::norm || rule->role == Role::formula;
 }
 
 std::optional<bool> leads_to_norm(const Ahead& ahead) {
@@ -136,15 +137,23 @@ Ref why_not_fused(const Waiting& waiting, PyObject* callee) {
 // For a pending norm. Null if `callee` is no activation that it can take in: it has then run alone.
 Ref fuse(const Waiting& waiting, const Ref& work, PyObject* callee,
          const std::optional<Fusion>& fusion) {
-  if (!fusion) waiting.result_of(work, why_not_fused(waiting, callee));
-  Ref output = fusion ? waiting.activate(work, *fusion) : work;
-  return output.get() == work.get() ? Ref() : output;
+  if (!fusion) narrow_for(work, callee);
+  Ref output = fusion ? waiting.activate(work, *fusion) : Ref();
+  if (!output) waiting.result_of(work, why_not_fused(waiting, callee));
+  return output;
 }
 
 Ref call_rewritten(const Ref& method, PyObject* args, PyObject* kwargs, PyObject* waiting) {
   const Ref keywords(kwargs != nullptr ? PyDict_Copy(kwargs) : PyDict_New());
   python::checked(PyDict_SetItem(keywords.get(), "_ridgeline_waiting"_name, waiting));
   return Ref(PyObject_Call(method.get(), args, keywords.get()));
+}
+
+Ref call_parent(const Waiting& waiting, PyObject* callee, const Rule& rule, const Ref& value,
+                PyObject* args, PyObject* kwargs) {
+  Ref all = python::pack(callee, rule->takes_sum && is_sum(value) ? value : waiting.settle(value));
+  if (args != nullptr) all = Ref(PySequence_Concat(all.get(), args));
+  return call_rewritten(Ref::to(rule->eager), all.get(), kwargs, waiting.list());
 }
 
 Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead) {
@@ -155,23 +164,33 @@ Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead
       (is_pending(value) || python::is_instance(value.get(), names().tensor.get()))) {
     return value;
   }
+  if (rule->role == Role::permutation && is_pending(value) &&
+      try_permutation(value, "permute"_name, python::pack(get(callee, "dims"_name)).get())) {
+    return value;
+  }
   if (is_pending_norm(value)) {
     const auto fusion = activation_of(callee, rule, nullptr, nullptr);
     if (Ref output = fuse(waiting, value, callee, fusion)) return output;
     value = current(std::move(value));
   }
 
-  if (rule->role == Role::parent) {
-    const Ref args = python::pack(callee, waiting.settle(value));
-    return call_rewritten(Ref::to(rule->eager), args.get(), nullptr, waiting.list());
+  if (rule->role == Role::parent)
+    return call_parent(waiting, callee, rule, value, nullptr, nullptr);
+  if (is_sum(value) && (rule->role != Role::formula || has(value, Field::taken_by))) {
+    value = waiting.settle(value);
   }
   waiting.make_way(callee, rule, value);
   value = current(std::move(value));
+  if (rule->role == Role::formula) {
+    const Ref work = try_defer_formula(waiting, Module(callee), rule, value);
+    return work ? work : step_in_python(waiting, callee, value, false);
+  }
   if (rule->role == Role::norm) {
     const Module norm(callee);
     PyObject* input = is_pending(value) ? field_of(value, Field::input) : value.get();
     const bool biased = is_pending(value) && field_of(value, Field::input_bias) != Py_None;
-    const bool usual = surely_fits(norm, rule, input) && !(biased && rule->may_synchronise);
+    const bool usual = surely_fits(norm, rule, input) && !(biased && rule->may_synchronise) &&
+                       !(is_pending(value) && has(value, Field::axis));
     return usual ? defer(waiting, norm, rule, value)
                  : step_in_python(waiting, callee, value, false);
   }
@@ -208,19 +227,24 @@ Ref enter(PyObject* /*self*/, Arguments arguments) {
       !guards_hold(rule->guards, module, rule->name)) {
     return in_python("enter"_name, arguments);
   }
-  if (rule->role != Role::norm) {
+  if (rule->role != Role::norm && rule->role != Role::formula) {
     const Ref method = Ref::to(rule->eager);
     const Ref all(PySequence_Concat(python::pack(module.object()).get(), args));
     if (rule->role == Role::unknown) return Ref(PyObject_Call(method.get(), all.get(), kwargs));
     return run_method(method, all.get(), kwargs);
   }
-  if (python::length(args) != 1 || is_true(kwargs) || !surely_fits(module, rule, item(args, 0))) {
-    return in_python("enter"_name, arguments);
-  }
-  const Ref list(PyList_New(0));
+  if (python::length(args) != 1 || is_true(kwargs)) return in_python("enter"_name, arguments);
+  const Ref list(PyList_New(0)), input = Ref::to(item(args, 0));
   const Waiting waiting(list.get(), ""_name);
+  Ref work;
+  if (rule->role == Role::formula) {
+    work = try_defer_formula(waiting, module, rule, input);
+  } else if (surely_fits(module, rule, input.get())) {
+    work = defer(waiting, module, rule, input);
+  }
+  if (!work) return in_python("enter"_name, arguments);
   const Ref reason = module.is_hooked() ? get(python_side().norms, "HOOKED"_name) : python::none();
-  return waiting.result_of(defer(waiting, module, rule, Ref::to(item(args, 0))), reason);
+  return waiting.result_of(work, reason);
 }
 
 Ref run(PyObject* /*self*/, Arguments arguments) {
@@ -258,20 +282,45 @@ Ref call_with(PyObject* /*self*/, Arguments arguments) {
     const auto fusion = activation_of(callee, {}, args, kwargs);
     if (Ref output = fuse(waiting, value, callee, fusion)) return output;
   }
+  if (const Rule rule = has_function_mode() ? Rule() : rule_of(callee);
+      rule->role == Role::parent) {
+    return call_parent(waiting, callee, rule, current(value), args, kwargs);
+  }
   const Ref all(PySequence_Concat(python::pack(waiting.settle(value)).get(), args));
   waiting.flush();
   return Ref(PyObject_Call(callee, all.get(), kwargs));
 }
 
+Ref call_tensor_method(PyObject* /*self*/, Arguments arguments) {
+  const Waiting waiting(arguments);
+  Ref value = current(Ref::to(arguments[2]));
+  if (is_pending(value) && !is_sum(value)) {
+    return try_permutation(value, arguments[3], arguments[4])
+               ? value
+               : in_python("call_method"_name, arguments);
+  }
+  value = waiting.settle(value);
+  waiting.flush();
+  return Ref(PyObject_CallObject(get(value, arguments[3]).get(), arguments[4]));
+}
+
+Ref multiply(PyObject* /*self*/, Arguments arguments) {
+  if (Waiting(arguments).size() > 0) return in_python("multiply"_name, arguments);
+  return Ref(PyNumber_Multiply(current(Ref::to(arguments[2])).get(), arguments[3]));
+}
+
 Ref add(PyObject* /*self*/, Arguments arguments) {
   const Waiting waiting(arguments);
+  for (PyObject* term : arguments.subspan(2, 2)) {
+    if (is_sum(Ref::to(term))) waiting.settle(Ref::to(term));
+  }
   Ref left = current(Ref::to(arguments[2])), right = current(Ref::to(arguments[3]));
   const bool in_place = arguments[4] == Py_True;
   if (is_pending_norm(left) || (is_pending(left) && !is_pending(right))) {
     const Ref term = waiting.result_of(right, waiting.reason("SECOND_TERM"_name));
     if (waiting.absorb(left, term)) return left;
-  } else if (!is_pending(left) && !is_pending(right)) {
-    waiting.flush();
+  } else if (waiting.size() == 0) {
+    if (Ref sum = in_place ? Ref() : waiting.add_sum(left, right)) return sum;
     return Ref((in_place ? PyNumber_InPlaceAdd : PyNumber_Add)(left.get(), right.get()));
   } else if (!in_place && is_pending_norm(right) && waiting.absorb(right, left)) {
     return right;
@@ -281,6 +330,13 @@ Ref add(PyObject* /*self*/, Arguments arguments) {
 
 Ref settle(PyObject* /*self*/, Arguments arguments) {
   return Waiting(arguments).settle(Ref::to(arguments[2]));
+}
+
+Ref share(PyObject* self, Arguments arguments) {
+  Ref value = Ref::to(arguments[2]);
+  if (!is_sum(value)) return settle(self, arguments);
+  set_field(value, Field::shared, Py_True);
+  return value;
 }
 
 Ref flush(PyObject* /*self*/, Arguments arguments) {

@@ -11,6 +11,10 @@ Ref run(PyObject* self, Arguments arguments);
 Ref call(PyObject* self, Arguments arguments);
 Ref call_each(PyObject* self, Arguments arguments);
 Ref call_with(PyObject* self, Arguments arguments);
+/// Python's `call_method`.
+Ref call_tensor_method(PyObject* self, Arguments arguments);
+Ref multiply(PyObject* self, Arguments arguments);
+Ref share(PyObject* self, Arguments arguments);
 Ref add(PyObject* self, Arguments arguments);
 Ref settle(PyObject* self, Arguments arguments);
 Ref flush(PyObject* self, Arguments arguments);

@@ -2,6 +2,7 @@
 #include "chain.h"
 #include "norm_call.h"
 #include "pending.h"
+#include "row_norm_call.h"
 #include "rules.h"
 #include "weight_batch.h"
 
@@ -12,13 +13,19 @@ PyMODINIT_FUNC PyInit_eager() try {
   static PyMethodDef functions[] = {function<run_norm, 3>("run_norm"),
                                     function<ridgeline::pytorch::norm_forward, 2>("norm_forward"),
                                     function<bind_autograd, 3>("bind_autograd"),
+                                    function<rows::run, 2>("run_row_norm"),
+                                    function<rows::save, 2>("row_norm_forward"),
+                                    function<rows::bind_autograd, 3>("bind_row_autograd"),
                                     function<bind_rules, 2>("bind_rules"),
-                                    function<bind_chain, 3>("bind_chain"),
+                                    function<bind_chain, 4>("bind_chain"),
                                     function<chain::run, 3>("run"),
                                     function<chain::enter, 4>("enter"),
                                     function<chain::call, 6>("call"),
                                     function<chain::call_each, 6>("call_each"),
                                     function<chain::call_with, 6>("call_with"),
+                                    function<chain::call_tensor_method, 5>("call_method"),
+                                    function<chain::multiply, 4>("multiply"),
+                                    function<chain::share, 3>("share"),
                                     function<chain::add, 5>("add"),
                                     function<chain::settle, 3>("settle"),
                                     function<chain::flush, 2>("flush"),

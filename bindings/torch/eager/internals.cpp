@@ -50,6 +50,7 @@ struct Internals {
       .tensor = find("Tensor"),
       .parameter = find("nn.Parameter"),
       .module = find("nn.Module"),
+      .linear = find("nn.Linear"),
       .out_of_memory = find("OutOfMemoryError"),
       .stock_getattr = stock_getattr(),
       .stock_getattribute =
@@ -69,6 +70,8 @@ struct Internals {
   Variable forward_mode_level{"autograd.forward_ad", "_current_level"};
   Variable any_dispatch_mode{"utils._python_dispatch", "_is_in_torch_dispatch_mode"};
   Ref is_autocasting = find("_C._is_any_autocast_enabled");
+  Ref is_autocasting_on = find("is_autocast_enabled");
+  Ref autocast_dtype = find("get_autocast_dtype");
   Ref has_function_mode = find("_C._is_torch_function_mode_enabled");
   Ref count_dispatch_modes = find("_C._len_torch_dispatch_stack");
   Ref is_transforming = find("_C._are_functorch_transforms_active");
@@ -131,6 +134,12 @@ bool in_backward() { return python::to_integer(call(found->backward_id).get()) !
 
 bool is_autocasting() { return asks(found->is_autocasting); }
 
+bool is_autocasting(DeviceType device) {
+  return is_autocasting() && is_true(call(found->is_autocasting_on, name_of(device)).get());
+}
+
+Ref autocast_dtype(DeviceType device) { return call(found->autocast_dtype, name_of(device)); }
+
 Ref saved_tensor_hooks() { return call(found->saved_tensor_hooks, Py_True); }
 
 bool is_plain_tensor(PyObject* object) {
@@ -153,6 +162,12 @@ void mark_written(const Ref& tensors) { call(found->increment_version, tensors);
 
 void save_for_backward(PyObject* ctx, const Ref& tensors) {
   python::set(ctx, "to_save"_name, tensors);
+}
+
+void allow_absent_gradients(PyObject* ctx) { python::set(ctx, "materialize_grads"_name, Py_False); }
+
+void mark_non_differentiable(PyObject* ctx, PyObject* tensor) {
+  python::set(ctx, "non_differentiable"_name, python::pack(tensor));
 }
 
 Borrowed::Borrowed(PyObject* tensor)

@@ -15,7 +15,7 @@ using python::operator""_name;
 
 /// The classes that the eager path tests for, and the keys of a module's `__dict__`.
 struct Names {
-  Ref tensor, parameter, module, out_of_memory;
+  Ref tensor, parameter, module, linear, out_of_memory;
   /// `Module.__getattr__`, or None if it had been patched before the import.
   Ref stock_getattr, stock_getattribute;
   PyObject *parameters, *buffers, *children, *forward_pre_hooks, *compiled_call, *convolve;
@@ -35,6 +35,12 @@ bool is_tracing_before_dispatch();
 bool in_compiled_code();
 bool in_backward();
 bool is_autocasting();
+bool is_autocasting(DeviceType device);
+/// The name by which PyTorch knows it.
+inline PyObject* name_of(DeviceType device) {
+  return device == DeviceType::cuda ? "cuda"_name : "cpu"_name;
+}
+Ref autocast_dtype(DeviceType device);
 Ref saved_tensor_hooks();
 
 /// A Tensor or a Parameter, and no subclass.
@@ -45,6 +51,9 @@ std::int64_t version_of(PyObject* tensor);
 /// Tells autograd that a tuple of tensors has been written.
 void mark_written(const Ref& tensors);
 void save_for_backward(PyObject* ctx, const Ref& tensors);
+/// Backward then gets None for an output that was not used.
+void allow_absent_gradients(PyObject* ctx);
+void mark_non_differentiable(PyObject* ctx, PyObject* tensor);
 
 /// One of Python's plain tensors as the stable ABI sees it, for as long as both objects live.
 class Borrowed {

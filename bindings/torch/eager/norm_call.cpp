@@ -1,6 +1,6 @@
 #include "norm_call.h"
 
-#include <algorithm>
+#include "direct.h"
 
 namespace ridgeline::pytorch {
 namespace {
@@ -10,9 +10,7 @@ using python::get;
 using python::is_true;
 using python::item;
 
-// Python's, and never freed.
-PyObject* autograd_apply = nullptr;
-PyObject* python_gradients = nullptr;
+AutogradFunction norm_function;
 
 // What `try_norm` has computed, on its way into the autograd function.
 struct Results {
@@ -37,54 +35,6 @@ Ref from_options(const NormOptions& options) {
                       python::from_real(options.negative_slope));
 }
 
-// Python's tensors for one pass, some of which may be None.
-template <std::size_t N>
-class BorrowedTensors {
- public:
-  explicit BorrowedTensors(const std::array<Ref, N>& objects) {
-    for (std::size_t i = 0; i < N && usable_; ++i) {
-      PyObject* object = objects[i].get();
-      if (object == Py_None) continue;
-      usable_ = is_plain_tensor(object) &&
-                refs_[i].emplace(*borrowed_[i].emplace(object)).is_strided() &&
-                !is_true(python::call_method(object, "is_neg"_name).get());
-    }
-  }
-
-  // False if one's memory does not hold its values as they are. The kernels would refuse most of
-  // those too, but PyTorch then logs a stack trace.
-  explicit operator bool() const { return usable_; }
-  const std::array<MaybeRef, N>& operator*() const { return refs_; }
-
- private:
-  std::array<std::optional<Borrowed>, N> borrowed_;
-  std::array<MaybeRef, N> refs_;
-  bool usable_ = true;
-};
-
-template <std::size_t N>
-std::array<Ref, N> first_items(PyObject* tuple) {
-  std::array<Ref, N> items;
-  for (std::size_t i = 0; i < N; ++i) items[i] = Ref::to(item(tuple, i));
-  return items;
-}
-
-// Empty if the pass refuses its arguments. Python then repeats it, so that errors have one source.
-template <class Pass>
-auto attempt(const Pass& pass) -> std::optional<decltype(pass())> {
-  try {
-    const python::Unlocked unlocked;
-    return pass();
-  } catch (const OutOfMemory& error) {
-    PyErr_SetString(names().out_of_memory.get(), error.what());
-    throw python::Raised{};
-  } catch (const std::exception& error) {
-    // A failure of the device must not be repeated: the kernel may have written.
-    if (std::string_view(error.what()).starts_with("ridgeline: ")) throw;
-    return std::nullopt;
-  }
-}
-
 // As `mark_written` in _norm/running.py.
 void mark_running_written(const NormCall& call) {
   const auto& running = call.running;
@@ -98,10 +48,7 @@ void mark_running_written(const NormCall& call) {
 
 // Null if Python must compute them.
 Ref try_gradients(PyObject* ctx, PyObject* grad, const Ref& saved_tensors) {
-  if (aoti_torch_grad_mode_is_enabled() || is_observed() || is_jit_tracing() ||
-      is_tracing_before_dispatch() || !is_plain_tensor(grad) || !has_storage(grad)) {
-    return {};
-  }
+  if (!is_plain_backward() || !is_plain_gradient(grad)) return {};
   const BorrowedTensors operands(first_items<kOperands>(saved_tensors.get()));
   const BorrowedTensors others{std::array{Ref::to(grad), Ref::to(item(saved_tensors, kOperands)),
                                           Ref::to(item(saved_tensors, kOperands + 1))}};
@@ -133,13 +80,7 @@ Ref try_gradients(PyObject* ctx, PyObject* grad, const Ref& saved_tensors) {
 Ref norm_backward(PyObject* ctx, Arguments arguments) {
   const Ref saved = get(ctx, "saved_tensors"_name);  // a checkpoint allows one read
   const Ref gradients = try_gradients(ctx, arguments[0], saved);
-  return gradients ? gradients : call(python_gradients, ctx, arguments[0], saved);
-}
-
-bool needs_grad(std::span<const Ref> tensors) {
-  return aoti_torch_grad_mode_is_enabled() && std::ranges::any_of(tensors, [](const Ref& tensor) {
-           return tensor.get() != Py_None && is_true(get(tensor, "requires_grad"_name).get());
-         });
+  return gradients ? gradients : call(norm_function.gradients, ctx, arguments[0], saved);
 }
 
 }  // namespace
@@ -163,7 +104,7 @@ Ref try_norm(const NormCall& call) {
   Results results{call, output, PyList_GetItem(list.get(), 1), PyList_GetItem(list.get(), 2)};
   const Ref capsule(PyCapsule_New(&results, nullptr, nullptr));
   return std::apply(
-      [&](const auto&... each) { return python::call(autograd_apply, each..., capsule); },
+      [&](const auto&... each) { return python::call(norm_function.apply, each..., capsule); },
       call.operands);
 }
 
@@ -204,10 +145,7 @@ Ref norm_forward(PyObject* /*self*/, Arguments arguments) {
 
 Ref bind_autograd(PyObject* /*self*/, Arguments arguments) {
   static PyMethodDef backward = python::function<norm_backward, 1>("apply");
-  auto* node_class = reinterpret_cast<PyTypeObject*>(arguments[1]);
-  python::set(arguments[1], "apply"_name, Ref(PyDescr_NewMethod(node_class, &backward)));
-  autograd_apply = Ref::to(arguments[0]).release();
-  python_gradients = Ref::to(arguments[2]).release();
+  norm_function.bind(arguments, backward);
   return python::none();
 }
 

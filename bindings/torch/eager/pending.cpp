@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formula.h"
 #include "layer.h"
 
 namespace ridgeline::pytorch {
@@ -58,13 +59,15 @@ bool share_a_buffer(const Module& first, const Module& second) {
 
 // The usual cases of `make_way` in Python. After false, that decides.
 bool surely_overtakes(PyObject* callee, const Rule& rule, PyObject* input, const Ref& work) {
+  if (is_sum(work)) return false;
   const Module module(callee);
   const bool normalises = rule->role == Role::norm;
   if (normalises) {
     const auto is_apart = [&](Field field) {
       return is_surely_no_statistic(field_of(work, field), module, rule);
     };
-    if (rule->may_synchronise || !surely_fits(module, rule, input) || !is_apart(Field::input) ||
+    if (has(work, Field::formula) || has(work, Field::scale) || rule->may_synchronise ||
+        !surely_fits(module, rule, input) || !is_apart(Field::input) ||
         !is_apart(Field::residual)) {
       return false;
     }
@@ -75,7 +78,7 @@ bool surely_overtakes(PyObject* callee, const Rule& rule, PyObject* input, const
         (rule->role == Role::activation && (in_place == nullptr || in_place == Py_False));
     if (!reads || python::type_of(callee) != rule->owner || !is_dense_tensor(input)) return false;
   }
-  if (!is_pending_norm(work)) return true;
+  if (!is_pending_norm(work) || has(work, Field::formula)) return true;
   const Module layer(field_of(work, Field::layer));
   return is_surely_no_statistic(input, layer, Rule(Ref::to(field_of(work, Field::rule)))) &&
          !(normalises && share_a_buffer(module, layer));
@@ -86,7 +89,11 @@ bool surely_overtakes(PyObject* callee, const Rule& rule, PyObject* input, const
 Ref bind_chain(PyObject* /*self*/, Arguments arguments) {
   const Ref type = get(arguments[1], "Pending"_name);
   void* fields = PyType_GetSlot(reinterpret_cast<PyTypeObject*>(type.get()), Py_tp_members);
-  bound = new PythonSide{Ref::to(arguments[0]), Ref::to(arguments[1]), Ref::to(arguments[2]), type,
+  bound = new PythonSide{Ref::to(arguments[0]),
+                         Ref::to(arguments[1]),
+                         Ref::to(arguments[2]),
+                         Ref::to(arguments[3]),
+                         type,
                          static_cast<const PyMemberDef*>(fields)};
   return python::none();
 }
@@ -110,33 +117,70 @@ Ref Waiting::reason(PyObject* name, PyObject* subject) const {
 
 Ref Waiting::add(const Ref& input, PyObject* input_bias) const {
   Ref work(PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(bound->pending_class.get()), 0));
+  for (int field = 0; field <= static_cast<int>(Field::taken_by); ++field) {
+    set_field(work, static_cast<Field>(field), Py_None);
+  }
   set_field(work, Field::input, input.get());
   set_field(work, Field::input_bias, input_bias);
   set_field(work, Field::owns_input, Py_False);
-  for (const Field field : {Field::layer, Field::residual, Field::result, Field::rule}) {
-    set_field(work, field, Py_None);
-  }
+  set_field(work, Field::shared, Py_False);
   python::checked(PyList_Append(list_, work.get()));
   return work;
 }
 
-Ref Waiting::finish(const Ref& work, const Ref& reason, const Fusion& fusion) const {
+// As `can_wait_as_sum` in Python.
+Ref Waiting::add_sum(const Ref& left, const Ref& right) const {
+  const auto is_tensor = [](const Ref& term) {
+    return python::type_of(term.get()) == names().tensor.get();
+  };
+  if (!is_tensor(left) || !is_tensor(right) || has_function_mode()) return {};
+  const Borrowed first(left.get()), second(right.get());
+  if (!first.is_dense() || !second.is_dense() ||
+      !std::ranges::equal(first->sizes(), second->sizes()) ||
+      !std::ranges::equal(first->strides(), second->strides()) || !first->device() ||
+      first->device() != second->device()) {
+    return {};
+  }
+  const DType own = first->dtype().value_or(DType::int64),
+              other = second->dtype().value_or(DType::int64);
+  if (std::max(own, other) > DType::float64 ||
+      (own != other && std::max(own, other) != DType::float32))
+    return {};
+  Ref sum = add(own < other ? right : left, Py_None);
+  set_field(sum, Field::residual, (own < other ? left : right).get());
+  return sum;
+}
+
+void Waiting::remove(const Ref& work) const {
   python::checked(PySequence_DelItem(list_, PySequence_Index(list_, work.get())));
+}
+
+Ref Waiting::finish(const Ref& work, const Ref& reason, const Fusion& fusion) const {
+  if (!has(work, Field::taken_by)) remove(work);
   const auto read = [&](Field field) { return Ref::to(field_of(work, field)); };
   const LayerInputs inputs{read(Field::input), read(Field::input_bias), read(Field::residual),
                            field_of(work, Field::owns_input) == Py_True};
   Ref output;
-  if (is_pending_norm(work)) {
+  if (has(work, Field::scale) || has(work, Field::taken_by)) {
+    // Python's.
+  } else if (has(work, Field::formula)) {
+    output = try_formula(work, reason.get());
+  } else if (is_pending_norm(work)) {
     const Module layer(field_of(work, Field::layer));
     output = try_layer(layer, Rule(read(Field::rule)), inputs, fusion, reason.get());
+  } else if (is_sum(work)) {
+    output = Ref(PyNumber_Add(inputs.input.get(), inputs.residual.get()));
   } else if (inputs.input_bias.get() == Py_None) {
     output = inputs.input;
   }
   if (!output) {
     return call_method(bound->pending, "finish"_name, list_, work, reason, to_python(fusion));
   }
-  for (const Field field : {Field::input, Field::input_bias, Field::residual}) {
-    set_field(work, field, Py_None);
+  for (const Ref& each : {has(work, Field::sum) ? read(Field::sum) : work, work}) {
+    for (const Field field :
+         {Field::input, Field::input_bias, Field::residual, Field::sum, Field::taken_by}) {
+      set_field(each, field, Py_None);
+    }
   }
   return output;
 }
@@ -158,19 +202,24 @@ Ref Waiting::settle(const Ref& value) const {
 }
 
 Ref Waiting::activate(const Ref& work, const Fusion& fusion) const {
+  if (has(work, Field::formula)) {
+    const Ref fusions = get(bound->pending, "fusions"_name);
+    const Ref taken = call_method(fusions, "take_activation"_name, work, to_python(fusion));
+    return taken.get() == Py_True ? work : Ref();
+  }
   if (!surely_takes(work, fusion)) {
     const Ref obstacle = call_method(bound->pending, "obstacle_to"_name, work, to_python(fusion));
     if (obstacle.get() != Py_None) {
       result_of(work, python::pack(place_, obstacle, ""_name));
-      return work;
+      return {};
     }
   }
   return finish(work, python::none(), fusion);
 }
 
 bool Waiting::absorb(const Ref& work, const Ref& term) const {
-  if (size() != 1 || !is_plain_tensor(term.get()) ||
-      !is_plain_tensor(field_of(work, Field::input))) {
+  if (size() != 1 || has(work, Field::formula) || has(work, Field::axis) ||
+      !is_plain_tensor(term.get()) || !is_plain_tensor(field_of(work, Field::input))) {
     return false;
   }
   const Borrowed input(field_of(work, Field::input)), added(term.get());
@@ -199,7 +248,7 @@ bool Waiting::absorb(const Ref& work, const Ref& term) const {
 void Waiting::make_way(PyObject* callee, const Rule& rule, const Ref& value) const {
   const Py_ssize_t others = size() - (is_pending(value) ? 1 : 0);
   if (others == 0) return;
-  if (rule->role == Role::unknown) {
+  if (rule->role == Role::unknown || rule->role == Role::permutation) {
     settle(value);
     flush();
     return;

@@ -10,7 +10,7 @@ namespace ridgeline::pytorch {
 
 /// What the eager path hands over to, or takes its words from. Never freed.
 struct PythonSide {
-  Ref chain, pending, norms, pending_class;
+  Ref chain, pending, norms, readers, pending_class;
   const PyMemberDef* fields;
 };
 
@@ -22,14 +22,37 @@ inline bool is_pending(const Ref& value) {
 }
 
 /// The slots of Python's `Pending`, in their order there.
-enum class Field : std::uint8_t { input, input_bias, layer, owns_input, residual, result, rule };
+enum class Field : std::uint8_t {
+  activation,
+  axis,
+  dtype,
+  formula,
+  input,
+  input_bias,
+  layer,
+  owns_input,
+  residual,
+  result,
+  rule,
+  scale,
+  shared,
+  shift,
+  sum,
+  taken_by
+};
 
 /// Borrowed.
 PyObject* field_of(const Ref& work, Field field);
 void set_field(const Ref& work, Field field, PyObject* value);
 
+inline bool has(const Ref& work, Field field) { return field_of(work, field) != Py_None; }
+
 inline bool is_pending_norm(const Ref& value) {
-  return is_pending(value) && field_of(value, Field::layer) != Py_None;
+  return is_pending(value) && has(value, Field::layer);
+}
+
+inline bool is_sum(const Ref& value) {
+  return is_pending(value) && !has(value, Field::layer) && has(value, Field::residual);
 }
 
 /// The result, if the work has been done meanwhile.
@@ -49,12 +72,15 @@ class Waiting {
   Ref reason(PyObject* name, PyObject* subject = ""_name) const;
 
   Ref add(const Ref& input, PyObject* input_bias) const;
+  /// Null if it cannot wait.
+  Ref add_sum(const Ref& left, const Ref& right) const;
+  void remove(const Ref& work) const;
   Ref result_of(const Ref& value, const Ref& reason) const;
   void finish_all(PyObject* reason_name) const;
   Ref settle(const Ref& value) const;
   void flush() const { finish_all("OVERTAKEN"_name); }
 
-  /// The output, or `work` itself if it had to be done alone.
+  /// What stands for the activation's output. Null if `work` has had to run alone.
   Ref activate(const Ref& work, const Fusion& fusion) const;
 
   /// Takes in a residual or an embedding, if that is surely allowed. After false, Python decides.

@@ -56,18 +56,6 @@ bool holds(const Guard& guard) {
   return (value != nullptr ? value : Py_None) == guard.value;
 }
 
-std::vector<Guard> read_guards(PyObject* list) {
-  std::vector<Guard> guards;
-  python::for_each(list, [&](PyObject* guard) {
-    PyObject* owner = item(guard, 0);
-    guards.push_back({owner == Py_None ? nullptr : owner, item(guard, 1), item(guard, 2),
-                      PyModule_CheckExact(owner) ? PyModule_GetDict(owner) : nullptr,
-                      is_function(owner) ? function_getter(item(guard, 1)) : nullptr});
-    return true;
-  });
-  return guards;
-}
-
 Facts read_facts(const Ref& rule) {
   const auto field = [&](PyObject* name) { return get(rule, name).get(); };
   const auto rank = [&](int end) {
@@ -79,6 +67,7 @@ Facts read_facts(const Ref& rule) {
           .least_rank = rank(0),
           .most_rank = rank(1),
           .may_synchronise = python::is_true(field("may_synchronise"_name)),
+          .takes_sum = python::is_true(field("takes_sum"_name)),
           .owner = field("owner"_name),
           .name = field("name"_name),
           .required = field("required"_name),
@@ -135,6 +124,12 @@ bool counts_as_hooked(const Module& module, PyObject* harmless) {
   return false;
 }
 
+bool only_calls_forward(const Module& module, PyObject* harmless_hook) {
+  PyObject* compiled = module.own(names().compiled_call);
+  return !counts_as_hooked(module, harmless_hook) && (compiled == nullptr || compiled == Py_None) &&
+         module.own(tables->excluded.get()) == nullptr && guards_hold(call_guards(), module);
+}
+
 // `setting(name)` reads the module's attribute, or the function's argument.
 std::optional<Fusion> describe(const Rule& rule, const auto& setting) {
   PyObject* required = rule->required;
@@ -177,6 +172,18 @@ std::optional<Fusion> describe_call(const Rule& rule, PyObject* args, PyObject* 
 
 }  // namespace
 
+std::vector<Guard> read_guards(PyObject* list) {
+  std::vector<Guard> guards;
+  python::for_each(list, [&](PyObject* guard) {
+    PyObject* owner = item(guard, 0);
+    guards.push_back({owner == Py_None ? nullptr : owner, item(guard, 1), item(guard, 2),
+                      PyModule_CheckExact(owner) ? PyModule_GetDict(owner) : nullptr,
+                      is_function(owner) ? function_getter(item(guard, 1)) : nullptr});
+    return true;
+  });
+  return guards;
+}
+
 Rule::Rule(Ref object) : object_(std::move(object)) {
   Ref facts = get(object_, "facts"_name);
   if (facts.get() == Py_None) {
@@ -213,12 +220,15 @@ Rule rule_of(PyObject* callee) {
   if (rule->role == Role::unknown) return {};
   // Weight norm's hook does nothing for a call that is not observed.
   PyObject* harmless = rule->role == Role::convolution ? tables->weight_norm_hook.get() : nullptr;
-  PyObject* compiled = module.own(names().compiled_call);
   const bool applies =
-      !counts_as_hooked(module, harmless) && (compiled == nullptr || compiled == Py_None) &&
-      module.own(tables->excluded.get()) == nullptr && guards_hold(call_guards(), module) &&
-      guards_hold(rule->guards, module, "forward"_name);
+      only_calls_forward(module, harmless) && guards_hold(rule->guards, module, "forward"_name);
   return applies ? std::move(rule) : Rule();
+}
+
+bool runs_own_forward(const Module& module) {
+  const bool replaced =
+      module.own("forward"_name) != nullptr && candidate_rule(module)->role != Role::parent;
+  return !replaced && only_calls_forward(module, nullptr);
 }
 
 bool is_transparent(PyObject* callee, const Rule& rule) {

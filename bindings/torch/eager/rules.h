@@ -17,7 +17,9 @@ enum class Role : std::uint8_t {
   sequence,
   dropout,
   reader,
-  parent
+  parent,
+  formula,
+  permutation
 };
 
 /// While `owner.name is value`. With no owner it is about the module's class.
@@ -35,7 +37,7 @@ struct Facts {
   int code = 0;
   std::vector<Guard> guards{};
   std::size_t least_rank = 0, most_rank = 0;
-  bool may_synchronise = false;
+  bool may_synchronise = false, takes_sum = false;
   PyObject *owner = nullptr, *name = nullptr, *required = nullptr, *parameters = nullptr;
   PyObject *probability = nullptr, *tail = nullptr, *eager = nullptr;
 };
@@ -64,6 +66,9 @@ struct Fusion {
 /// Takes the Python module, and the class of weight norm's hook.
 Ref bind_rules(PyObject* self, Arguments arguments);
 
+/// They point into the list.
+std::vector<Guard> read_guards(PyObject* list);
+
 bool guards_hold(std::span<const Guard> guards, const Module& module,
                  PyObject* own_method = nullptr);
 
@@ -72,6 +77,9 @@ Rule likely_rule(PyObject* callee);
 
 /// Unknown unless a call would do just what the rule says.
 Rule rule_of(PyObject* callee);
+
+/// Whether a call of it does what its class's `forward` does, and no more.
+bool runs_own_forward(const Module& module);
 
 bool is_transparent(PyObject* callee, const Rule& rule);
 

@@ -10,7 +10,9 @@ from collections.abc import Collection
 from typing import Any
 
 from ridgeline._accelerate.chain import WAITING, Following
+from ridgeline._accelerate.fusions import METHODS
 from ridgeline._accelerate.stock import TENSOR_METHODS
+from ridgeline._accelerate.symbols import AXIS_METHODS
 
 RUNTIME = "_ridgeline_runtime"
 BUILTINS = frozenset({"enumerate", "getattr", "hasattr", "isinstance", "len", "range", "zip"})
@@ -72,9 +74,16 @@ class Expressions:
         """Its value is false."""
         return ast.BoolOp(ast.And(), [load(WAITING), self.runtime("flush", where)])
 
+    def receiver(self, node: ast.expr) -> ast.expr | None:
+        """If this calls a tensor's method that pending work may take in."""
+        match node:
+            case ast.Call(ast.Attribute(owner, name), _, []) if name in METHODS:
+                return owner if not _is_unpacked(node) and self.is_lazy(owner) else None
+        return None
+
     def link(self, node: ast.expr) -> tuple[ast.expr, ast.expr] | None:
         """The callee and the input, if this may be the call of a layer or an activation."""
-        if not isinstance(node, ast.Call) or _is_unpacked(node):
+        if not isinstance(node, ast.Call) or _is_unpacked(node) or self.receiver(node):
             return None
         match node:
             case ast.Call(ast.Attribute(input, name), [], []) if name in TENSOR_METHODS:
@@ -91,7 +100,11 @@ class Expressions:
     def is_lazy(self, node: ast.expr) -> bool:
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
             return self.is_lazy(node.left) or self.is_lazy(node.right)
-        return node.id in self.holders if isinstance(node, ast.Name) else bool(self.link(node))
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+            return self.is_lazy(node.left)
+        if isinstance(node, ast.Name):
+            return node.id in self.holders
+        return bool(self.receiver(node) or self.link(node))
 
     def child_name(self, callee: ast.expr) -> str | None:
         match callee:
@@ -108,9 +121,21 @@ class Expressions:
     def lazy(self, node: Any, then: Following = ()) -> ast.expr:
         if isinstance(node, ast.Name) and node.id in self.last_reads:
             return node
-        if isinstance(node, ast.Name) or not self.is_lazy(node):
+        if not self.is_lazy(node):
             return self.careful(node)
+        if isinstance(node, ast.Name):
+            return self.runtime("share", node, node)
         self.changed = True
+        if receiver := self.receiver(node):
+            if node.func.attr in AXIS_METHODS and not then:  # nothing would be gained
+                return self._call(copy.copy(node))
+            value, name = self.lazy(receiver, then), ast.Constant(node.func.attr)
+            arguments = _tuple([self.careful(argument) for argument in node.args])
+            return self.runtime("call_method", node, value, name, arguments)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+            return self.runtime(
+                "multiply", node, self.lazy(node.left, then), self.careful(node.right)
+            )
         if isinstance(node, ast.BinOp):
             terms = self.lazy(node.left, then), self.lazy(node.right)
             return self.runtime("add", node, *terms, ast.Constant(False))
@@ -151,6 +176,8 @@ class Expressions:
                 new.left, new.comparators = self.operand(left), [self.operand(n) for n in rest]
             case ast.BinOp(left, _, right):
                 new.left, new.right = self.operand(left), self.operand(right)
+            case ast.UnaryOp(ast.USub(), ast.Constant()):
+                pass
             case ast.UnaryOp(_, operand):
                 new.operand = self.operand(operand)
             case ast.BoolOp(_, operands):

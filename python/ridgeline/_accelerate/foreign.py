@@ -46,6 +46,9 @@ DROPOUTS: Table = {
 }
 """The attribute that holds its probability."""
 
+PERMUTATIONS: Table = {"torchvision.ops.misc.Permute": ("torch permute dims", None)}
+"""They permute by their attribute `dims`."""
+
 
 def loaded(table: Table) -> Iterator[tuple[Any, Any]]:
     """The table's classes that have been imported and are as expected, each with its fact."""

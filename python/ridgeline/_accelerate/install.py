@@ -4,20 +4,21 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ridgeline._accelerate import chain, norms, rules, source, stock, weights
+from ridgeline._accelerate import chain, formulas, norms, rules, source, stock, weights
 from ridgeline._accelerate.rules import Rule
 from ridgeline._accelerate.stock import ObstacleError, place_of
 from ridgeline._torch import internals
 from ridgeline._torch.models import is_replaced
 
 _RULE = rules.NO_RULE
+_MARKS = (formulas.FORMULAS, rules.EAGER_ONLY)
 
 # The modules of a class share their functions, for as long as any has them.
 _entries: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
@@ -53,6 +54,7 @@ def _parent_rule(kind: type, name: str) -> Rule:
     except ObstacleError as obstacle:
         where = place_of(inspect.unwrap(method))
         raise ObstacleError(f"{kind.__name__}.{name} {obstacle} ({where})") from None
+    rule.takes_sum = source.TAKES_SUM in rule.traced.__code__.co_varnames
     known = rules.MODULES.get(method, rules.NO_RULE)
     if len(source.wrappers(method, name)) > 1:
         rule.role = rules.UNKNOWN  # its decorator must get a real result
@@ -62,7 +64,11 @@ def _parent_rule(kind: type, name: str) -> Rule:
 
 
 def _enter(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return (chain if is_dynamo_compiling() else chain.EAGER).enter(_RULE, self, args, kwargs)
+    if not is_dynamo_compiling():
+        return chain.EAGER.enter(_RULE, self, args, kwargs)
+    if chain.rules.EAGER_ONLY in self.__dict__:  # here, so that a graph break leaves no trace of us
+        return getattr(type(self), _RULE.name)(self, *args, **kwargs)
+    return chain.enter(_RULE, self, args, kwargs)
 
 
 def _entry(rule: Rule) -> Any:
@@ -88,10 +94,15 @@ def method_for(module: nn.Module, name: str = "forward", empty: bool = False) ->
         raise ObstacleError(f"its {name} has been replaced ({where})")
     if norms.is_norm(module) and not empty:
         norms.check_instance(module)
-    entry = _entries.get((id(kind), name))
+    has_formula = formulas.FORMULAS in vars(module)
+    key = (id(kind), formulas.FORMULAS if has_formula else name)
+    entry = _entries.get(key)
     if entry is None or not rules.guards_hold(entry.ridgeline_rule.guards, module, name):
-        rule = norms.rule_for(kind) if norms.is_norm(module) else _parent_rule(kind, name)
-        entry = _entries[id(kind), name] = _entry(rule)
+        if has_formula:
+            rule = formulas.rule_for(kind)
+        else:
+            rule = norms.rule_for(kind) if norms.is_norm(module) else _parent_rule(kind, name)
+        entry = _entries[key] = _entry(rule)
     return entry
 
 
@@ -112,10 +123,11 @@ def would_swap(norm: nn.Module) -> bool:
     return norms.is_norm(norm) and not taken and obstacle(norm) is None
 
 
-def install(module: nn.Module, names: Iterable[str], empty: bool = False) -> None:
-    """`internals.CALL` among the names batches the module's weight norms."""
+def install(module: nn.Module, names: Collection[str], empty: bool = False) -> None:
+    """`internals.CALL` among the names batches the module's weight norms. They may include marks."""
     own = vars(module)
-    for name in names:
+    own |= {mark: {} for mark in _MARKS if mark in names}
+    for name in (name for name in names if name not in _MARKS):
         # Whatever goes wrong leaves the method as it was. `explain` tries again, to say why.
         with contextlib.suppress(Exception):
             if name != internals.CALL:
@@ -125,20 +137,28 @@ def install(module: nn.Module, names: Iterable[str], empty: bool = False) -> Non
                 _check_copying(module)
                 own[name] = MethodType(weights.call_batched, module)
     if not (installed := installed_methods(module)):
+        for mark in set(names) & set(_MARKS):
+            del own[mark]
         return
     for name, function in _SPECIAL_METHODS.items():
         own.setdefault(name, functools.partial(function, module))
     if norms.is_norm(module) and "forward" in installed:
         own.setdefault("activation", None)
+    if (norms.is_norm(module) or formulas.FORMULAS in own) and "forward" in installed:
         own.setdefault(norms.CALLS, set())
+
+
+def _marks(module: nn.Module) -> list[str]:
+    return [mark for mark in _MARKS if mark in vars(module)]
 
 
 def _our_attributes(module: nn.Module) -> list[str]:
     own = vars(module)
     special = [n for n, f in _SPECIAL_METHODS.items() if getattr(own.get(n), "func", None) is f]
-    swapped = norms.CALLS in own and not norms.is_built(module) and own.get("activation") is None
+    swapped = norms.is_norm(module) and norms.CALLS in own and not norms.is_built(module)
+    swapped = swapped and own.get("activation") is None
     ours = [*installed_methods(module), *special, *["activation"] * swapped]
-    return [*ours, norms.CALLS, weights.PLAN, rules.WAS_HOOKED, rules.WAS_IN_MODE]
+    return [*ours, *_MARKS, norms.CALLS, weights.PLAN, rules.WAS_HOOKED, rules.WAS_IN_MODE]
 
 
 def own_state(module: nn.Module, state: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -159,7 +179,7 @@ def _replicate(module: nn.Module) -> nn.Module:
     replica: nn.Module = getattr(type(module), internals.REPLICATE)(module)
     for name in (*installed_methods(module), *_SPECIAL_METHODS):
         vars(replica).pop(name, None)
-    install(replica, set(installed_methods(module)) - {internals.CALL})
+    install(replica, {*installed_methods(module), *_marks(module)} - {internals.CALL})
     return replica
 
 
@@ -169,7 +189,7 @@ def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     create, arguments, *rest = reduced
     if rest and isinstance(rest[0], dict):
         rest[0] = own_state(module, rest[0])
-    return rebuild, (create, arguments, installed_methods(module)), *rest
+    return rebuild, (create, arguments, installed_methods(module) + _marks(module)), *rest
 
 
 def rebuild(create: Callable[..., nn.Module], arguments: Any, names: list[str]) -> nn.Module:
@@ -186,9 +206,17 @@ def refuse_scripting(module: nn.Module) -> NoReturn:
     )
 
 
+def _prepare_scripting(module: nn.Module) -> nn.Module:
+    """Like the compiler, TorchScript gets the plain layer and RMS norms."""
+    if rules.EAGER_ONLY not in vars(module):
+        refuse_scripting(module)
+    uninstall(module)
+    return module
+
+
 # A plain copy of `__dict__` would leave the methods bound to the original.
 _SPECIAL_METHODS: dict[str, Callable[..., Any]] = {
     "__reduce_ex__": _reduce,
     internals.REPLICATE: _replicate,
-    "__prepare_scriptable__": refuse_scripting,
+    "__prepare_scriptable__": _prepare_scripting,
 }

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from ridgeline._accelerate import norms, rules, stock, weights
+from ridgeline._accelerate import formulas, norms, rules, stock, weights
 from ridgeline._accelerate.install import install, installed_methods, uninstall
 from ridgeline._accelerate.source import reachable_methods
 from ridgeline._torch import internals
@@ -41,10 +41,15 @@ def accelerate(
         vars(module).pop(rules.EXCLUDED, None)
         if norms.is_norm(module):
             install(module, ["forward"])
+        elif formulas.is_candidate(module) and formulas.obstacle(module) is None:
+            install(module, ["forward", formulas.FORMULAS, rules.EAGER_ONLY])
         forms.take_over(module)
     for module in modules:
         if _may_gain(module):
-            install(module, reachable_methods(type(module)))
+            _rewrite(module)
+            for child in filter(_is_padded_convolution, callable_children(module)):
+                if child not in excluded and _calls_formula(module):
+                    _rewrite(child)
     _batch_weights(model)
     if not any(map(_is_taken, modules)):
         warnings.warn(
@@ -87,12 +92,29 @@ def _is_taken(module: nn.Module) -> bool:
     return norms.CALLS in vars(module) or bool(forms.sources(module))
 
 
+def _rewrite(module: nn.Module) -> None:
+    vars(module).pop(rules.EAGER_ONLY, None)
+    compiles = any(_is_taken(m) and formulas.FORMULAS not in vars(m) for m in module.modules())
+    install(module, reachable_methods(type(module)) + [rules.EAGER_ONLY] * (not compiles))
+
+
+def _is_padded_convolution(module: nn.Module) -> bool:
+    return isinstance(module, stock.CONVOLUTIONS) and type(module).forward not in rules.MODULES
+
+
+def _calls_formula(module: nn.Module) -> bool:
+    return any(formulas.FORMULAS in vars(child) for child in callable_children(module))
+
+
 def _may_gain(module: nn.Module) -> bool:
     """A guess. A wrong one costs a fusion or a needless rewrite, never a result."""
     if norms.is_norm(module) or is_container(module):
         return False
     children = list(callable_children(module))
     if any(_has_norm_at(-1, child) or forms.sources(child) for child in children):
+        return True
+    # One block's last sum can go into the next one's first norm.
+    if isinstance(module, nn.Sequential) and any(map(_calls_formula, children[1:])):
         return True
     return any(isinstance(child, stock.CONVOLUTIONS) for child in children) and any(
         isinstance(child, nn.Sequential) and _has_norm_at(0, child) for child in children

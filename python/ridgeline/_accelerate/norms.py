@@ -53,6 +53,9 @@ class Call(NamedTuple):
     """The number of its axes, or zero."""
     layout: str
     reason: Reason
+    modulated: bool = False
+    cast: bool = False
+    """Whether it wrote a narrower dtype than its own, in place of a later cast."""
 
 
 class InputError(ValueError, RuntimeError):
@@ -157,7 +160,7 @@ def _layout_of(input: Tensor) -> str:
     return "CHWN" if batch == 1 else "strided"
 
 
-def _note(layer: nn.Module, *call: Any) -> None:
+def note(layer: nn.Module, *call: Any) -> None:
     if not is_compiling():
         layer.__dict__.get(CALLS, set()).add(call)
 
@@ -168,14 +171,16 @@ def run(
     inputs: tuple[Tensor, Tensor | None, Tensor | None],
     activation: Activation,
     reason: Reason,
+    modulation: layers.Modulation = (None, None),
 ) -> Tensor:
     input, input_bias, residual = inputs
     layout = _layout_of(input)
     if rule.swapped and layout in ("CHWN", "strided"):
         input = input.contiguous()  # the model may rely on PyTorch's contiguous result
-    output = layers.run(layer, input, input_bias, residual, activation)
+    output = layers.run(layer, input, input_bias, residual, activation, modulation)
     axes = 0 if input_bias is None else input_bias.dim()
-    _note(layer, activation.code, residual is not None, axes, layout, reason)
+    modulated = [True] * (modulation[0] is not None)
+    note(layer, activation.code, residual is not None, axes, layout, reason, *modulated)
     return output
 
 
@@ -183,14 +188,14 @@ def forward(rule: Rule, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A call that does not fit, or that has more arguments than the input."""
     own_forward = type(layer).forward
     if rule.tail:
-        return _leave_to(own_forward, layer, *args, **kwargs)
+        return leave_to(own_forward, layer, *args, **kwargs)
     input, residual = _arguments(*args, **kwargs)
     activation = layers.own_activation(layer) if _has_activation(layer, rule) else NO_ACTIVATION
     as_pytorch = rule.swapped and residual is None and activation is NO_ACTIVATION
     if not isinstance(input, Tensor) or not is_dense(input):
         return (own_forward if as_pytorch else layers.forward)(layer, *args, **kwargs)
     if as_pytorch and _is_for_pytorch(layer, rule, input):
-        return _leave_to(own_forward, layer, input)
+        return leave_to(own_forward, layer, input)
     reason = UNUSUAL if as_pytorch and not kwargs else None
     try:
         return run(layer, rule, (input, None, residual), activation, reason)
@@ -199,7 +204,7 @@ def forward(rule: Rule, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
             raise
         message = str(refusal)
     try:
-        return _leave_to(own_forward, layer, input)
+        return leave_to(own_forward, layer, input)
     except (RuntimeError, ValueError):
         raise InputError(message) from None
 
@@ -208,7 +213,7 @@ def _arguments(input: Any, residual: Tensor | None = None) -> tuple[Any, Tensor 
     return input, residual
 
 
-def _leave_to(own_forward: Any, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def leave_to(own_forward: Any, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     output = own_forward(layer, *args, **kwargs)
-    _note(layer, 0, False, 0, "", LEFT_TO_PYTORCH)
+    note(layer, 0, False, 0, "", LEFT_TO_PYTORCH)
     return output

@@ -5,7 +5,7 @@ import re
 
 from torch import nn
 
-from ridgeline._accelerate import install, norms, rules, stock, weights
+from ridgeline._accelerate import formulas, install, norms, rules, stock, weights
 from ridgeline._accelerate.model import callable_children, is_container
 from ridgeline._accelerate.norms import CALLS, Call
 from ridgeline._accelerate.stock import place_of
@@ -39,7 +39,7 @@ def explain(model: nn.Module) -> str:
     ours = [norm for norm in found.values() if _is_ours(norm)]
     summary = f"{len(found)} norms: {len(ours)} on Ridgeline's kernels"
     if any(_calls(norm) for norm in ours):
-        fused = sum(any(call.activation or call.residual for call in _calls(n)) for n in ours)
+        fused = sum(any(map(_fused_parts, _calls(n))) for n in ours)
         summary += f", {fused} fused"
     elif ours:
         summary += "; run the model to see the fusions"
@@ -65,7 +65,11 @@ def _forward_of(module: nn.Module) -> object:
 
 
 def _looks_like_a_norm(module: nn.Module) -> bool:
-    if norms.is_norm(module) or isinstance(module, (nn.LayerNorm, nn.RMSNorm)):
+    if (
+        norms.is_norm(module)
+        or CALLS in vars(module)
+        or isinstance(module, (nn.LayerNorm, nn.RMSNorm))
+    ):
         return True
     if isinstance(module, (nn.Linear, *stock.CONVOLUTIONS)):  # some standardise their weights
         return False
@@ -136,8 +140,10 @@ def _is_rewritten(caller: nn.Module) -> bool:
 
 
 def _status(norm: nn.Module, callers: list[nn.Module]) -> str:
-    if not norms.is_norm(norm):
-        return _why_left_alone(norm, f"Ridgeline has no kernel for {type(norm).__name__}")
+    if not norms.is_norm(norm) and norms.is_built(norm):
+        return "built by Ridgeline"
+    if not norms.is_norm(norm) and CALLS not in vars(norm):
+        return _why_left_alone(norm, formulas.obstacle(norm))
     if rules.EXCLUDED in vars(norm) or not _is_ours(norm):
         return _why_left_alone(norm, install.obstacle(norm))
     done = "built by Ridgeline" if norms.is_built(norm) else "swapped"
@@ -149,14 +155,21 @@ def _status(norm: nn.Module, callers: list[nn.Module]) -> str:
         return f"{done}, fused with {norm.activation}"
     if obstacle is not None and not any(map(_is_rewritten, callers)):
         return f"{done}, alone: {obstacle}"
+    if formulas.FORMULAS in vars(norm):
+        return f"{done} outside torch.compile, will take in its neighbours where that is safe"
     return f"{done}, will take in an add and an activation that follow, where that is safe"
 
 
+def _fused_parts(call: Call) -> list[str]:
+    parts = ("add" * call.residual, "modulation" * call.modulated, NAMES[call.activation])
+    return [part for part in (*parts, "cast" * call.cast) if part]
+
+
 def _describe(call: Call, caller: nn.Module, standing_obstacle: str | None) -> str:
-    parts = [part for part in ("add" * call.residual, NAMES[call.activation]) if part]
+    parts = _fused_parts(call)
     text = f"fused with {' and '.join(parts)}" if parts else "alone"
     text += f" ({call.layout})" * bool(call.layout) + _BIASES[call.input_bias]
-    if call.activation != NONE:
+    if call.activation != NONE or call.cast:
         return text
     place, template, subject = call.reason or ("", "", "")
     if place:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import Any
 
-from ridgeline._accelerate.chain import Following
+from ridgeline._accelerate.chain import WAITING, Following
 from ridgeline._accelerate.expressions import OWN_SCOPES, Expressions, load, names_in
 
 _MODES = ("autocast", "enable_grad", "inference_mode", "no_grad", "record_function")
@@ -93,6 +93,30 @@ class Rewriter:
                 self._find_last_reads(node, value, [])
                 terms = load(name), rewrite.lazy(value), ast.Constant(True)
                 new = _assign(name, rewrite.runtime("add", node, *terms), node)
+            case ast.Assign(
+                [ast.Subscript(ast.Name() as items, ast.Name() | ast.Constant() as index)],
+                ast.Name(),
+            ):
+                return self._store(node, items, index)
+            case ast.AugAssign(
+                ast.Subscript(ast.Name() as items, ast.Name() | ast.Constant() as index),
+                _,
+                ast.Constant(),
+            ):
+                return self._store(node, items, index)
+            case ast.Return(
+                ast.Call(
+                    ast.Attribute(ast.Call(ast.Name("super"), [], []), "forward") as method,
+                    [input],
+                    [],
+                )
+            ) if not self.in_with and not isinstance(input, ast.Starred):
+                rewrite.changed = True
+                new = ast.Return(
+                    rewrite.runtime(
+                        "call_base", node, rewrite.careful(method), rewrite.careful(input)
+                    )
+                )
             case ast.Assign(targets, value):
                 self._find_last_reads(node, value, [])
                 value = rewrite.runtime("leave", node, rewrite.lazy(value))
@@ -116,6 +140,13 @@ class Rewriter:
             case _:
                 return self._opaque(node)
         return [ast.copy_location(new, node)]
+
+    def _store(self, node: ast.stmt, items: ast.expr, index: ast.expr) -> list[ast.stmt]:
+        """Filling a list, as a video model does its cache, lets work wait."""
+        rewrite, adds = self.expressions, ast.Constant(isinstance(node, ast.AugAssign))
+        check = rewrite.runtime("before_store", node, items, index, adds)
+        guarded = ast.Expr(ast.BoolOp(ast.And(), [load(WAITING), check]))
+        return [ast.copy_location(guarded, node), rewrite.plain(node)]
 
     def _flush(self, where: ast.stmt) -> ast.stmt:
         return ast.copy_location(ast.Expr(self.expressions.flush(where)), where)
@@ -199,11 +230,10 @@ class Rewriter:
             if _start(later) < _end(node) or value is None or name not in names_in(value):
                 continue
             callees: list[ast.expr] = []
-            while (link := rewrite.link(value)) or (
-                isinstance(value, ast.BinOp) and rewrite.is_lazy(value)
-            ):
+            while rewrite.is_lazy(value) and not isinstance(value, ast.Name):
+                link = rewrite.link(value)
                 callees += link[:1] if link else ()
-                value = link[1] if link else value.left
+                value = link[1] if link else rewrite.receiver(value) or value.left
             if getattr(value, "id", None) != name or not all(map(rewrite.may_be_child, callees)):
                 break
             found += [rewrite.child_name(callee) for callee in reversed(callees)]

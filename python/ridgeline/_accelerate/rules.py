@@ -14,10 +14,15 @@ from torch.compiler import assume_constant_result, is_compiling, is_dynamo_compi
 from ridgeline._activation import LEAKY_RELU, PRELU, Activation
 from ridgeline._torch import internals
 
-UNKNOWN, NORM, ACTIVATION, CONVOLUTION, SEQUENCE, DROPOUT, READER, PARENT = range(8)
-"""A reader writes to no tensor. A parent has a rewritten `forward` that may leave work pending."""
+UNKNOWN, NORM, ACTIVATION, CONVOLUTION, SEQUENCE, DROPOUT, READER, PARENT, FORMULA, PERMUTATION = (
+    range(10)
+)
+"""A reader writes to no tensor. A parent has a rewritten `forward` that may leave work pending. A
+formula is a norm of `formulas.py`."""
 
 EXCLUDED = "_ridgeline_excluded"
+EAGER_ONLY = "_ridgeline_eager_only"
+"""Marks a module in which the compiler has nothing to gain from us, and gets the plain methods."""
 WAS_HOOKED, WAS_IN_MODE = "_ridgeline_was_hooked", "_ridgeline_was_in_mode"
 
 Guard = tuple[Any, str, Any]
@@ -55,6 +60,8 @@ class Rule:
     eager: Any = None
     traced: Any = None
     """The rewritten method, for the runtime in C++ and for the one in Python."""
+    takes_sum: bool = False
+    """Whether its input may be a pending sum."""
 
     facts: Any = None
     """The C++ keeps its reading of the rule here, so a rule must not change once it is in use."""
@@ -128,14 +135,27 @@ def rule_of(callee: Any) -> Rule:
     rule = installed_rule(bound, callee) or MODULES.get(function)
     if (
         rule is None
-        or remembered(callee, WAS_HOOKED, internals.is_hooked(callee))
-        or internals.is_compiled_in_place(callee)
-        or EXCLUDED in callee.__dict__
-        or not guards_hold(CALL_GUARDS, callee)
+        or not _only_calls_forward(callee)
         or not guards_hold(rule.guards, callee, "forward")
     ):
         return NO_RULE
     return rule
+
+
+def _only_calls_forward(callee: nn.Module) -> bool:
+    return (
+        not remembered(callee, WAS_HOOKED, internals.is_hooked(callee))
+        and not internals.is_compiled_in_place(callee)
+        and EXCLUDED not in callee.__dict__
+        and guards_hold(CALL_GUARDS, callee)
+    )
+
+
+def runs_own_forward(callee: nn.Module) -> bool:
+    """Whether a call of it does what its class's `forward` does, and no more."""
+    own = callee.__dict__
+    rule = installed_rule(own.get("forward"), callee) or NO_RULE
+    return ("forward" not in own or rule.role == PARENT) and _only_calls_forward(callee)
 
 
 def is_transparent(callee: Any, rule: Rule) -> bool:

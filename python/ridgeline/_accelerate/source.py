@@ -1,13 +1,10 @@
-"""Recompiles a method from its source, once it is sure that the source is what is running."""
-
-import __future__
+"""Recompiles a method from its source."""
 
 import ast
 import functools
 import inspect
 import linecache
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -15,6 +12,7 @@ from torch import nn
 
 from ridgeline._accelerate.chain import WAITING
 from ridgeline._accelerate.expressions import BUILTINS, RUNTIME
+from ridgeline._accelerate.locate import SEE_VARIABLES, compile_like, locate
 from ridgeline._accelerate.rewrite import Rewriter
 from ridgeline._accelerate.rules import Guard
 from ridgeline._accelerate.stock import ObstacleError, place_of
@@ -23,9 +21,9 @@ from ridgeline._torch import internals
 Change = Callable[[CodeType, Any, frozenset[str]], bool]
 """Edits a function's tree, and says whether there was anything to edit."""
 
+TAKES_SUM = "_ridgeline_takes_sum"
 _OURS = "_ridgeline_rewritten"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_SEE_VARIABLES = {"locals", "vars", "eval", "exec", "_getframe", "currentframe", "breakpoint"}
 
 
 def reachable_methods(kind: type) -> list[str]:
@@ -76,7 +74,7 @@ def recompile(method: FunctionType, name: str, runtime: object) -> FunctionType:
     shadowed = {*code.co_varnames, *code.co_cellvars, *code.co_freevars, *function.__globals__}
     itself = CellType()
     result = _changed(function, runtime, itself, _with_fusion, BUILTINS - shadowed)
-    result.__kwdefaults__ = {**(function.__kwdefaults__ or {}), WAITING: None}
+    result.__kwdefaults__ = {**(function.__kwdefaults__ or {}), WAITING: None, TAKES_SUM: None}
     vars(result)["ridgeline_place"] = place_of(function)
     itself.cell_contents = result
 
@@ -114,8 +112,10 @@ def _with_fusion(code: CodeType, tree: ast.FunctionDef, builtins: frozenset[str]
         return False
     rewriter = Rewriter(code, tree, builtins)
     tree.body = [_prologue(tree), *rewriter.block(tree.body)]
-    tree.args.kwonlyargs.append(ast.arg(WAITING))
-    tree.args.kw_defaults.append(None)
+    # Callers can see this argument, and so know that the input may be a pending sum.
+    takes_sum = code.co_argcount > 1 and code.co_varnames[1] in rewriter.expressions.holders
+    tree.args.kwonlyargs += [ast.arg(name) for name in (WAITING, *[TAKES_SUM] * takes_sum)]
+    tree.args.kw_defaults += [None] * (1 + takes_sum)
     return rewriter.expressions.changed
 
 
@@ -136,62 +136,14 @@ def _changed_code(
     """The new code, or why there is none. Code objects compare equal whatever their files."""
     if code.co_flags & _SUSPENDS:
         return "is not a plain method"
-    if _SEE_VARIABLES.intersection(code.co_names):
+    if SEE_VARIABLES.intersection(code.co_names):
         return "may inspect its own variables"
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the file's own were shown when it was imported
-        path = _locate(code)
-        if isinstance(path, str):
-            return path
-        if not change(code, path[-1], names):
-            return "does nothing with a layer's output that could be fused"
-        return _build(code, path)
-
-
-def _nested_code(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested_code(constant)
-
-
-def _essence(code: CodeType) -> tuple[object, ...]:
-    constants = [_essence(c) if isinstance(c, CodeType) else repr(c) for c in code.co_consts]
-    return code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
-
-
-def _compile(statements: list[ast.stmt], like: CodeType, function: Any) -> list[CodeType]:
-    module = ast.fix_missing_locations(ast.Module(statements, []))
-    future = like.co_flags & __future__.annotations.compiler_flag
-    compiled = compile(module, like.co_filename, "exec", flags=future, dont_inherit=True)
-    return [code for code in _nested_code(compiled) if code.co_name == function.name]
-
-
-def _path_to(node: ast.AST, code: CodeType) -> list[ast.stmt] | None:
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.FunctionDef):  # by its line, since some code gets a new name
-            first = child.decorator_list[0] if child.decorator_list else child
-            if first.lineno == code.co_firstlineno:
-                return [child]
-        if not isinstance(child, ast.expr) and (rest := _path_to(child, code)):
-            return [child, *rest] if isinstance(child, ast.stmt) else rest
-    return None
-
-
-def _locate(code: CodeType) -> list[ast.stmt] | str:
-    """The statements that enclose the function, from the outermost to itself."""
-    try:
-        module = ast.parse("".join(linecache.getlines(code.co_filename)))
-        path = _path_to(module, code)
-        if path is None:
-            return "has no source to read"
-        # Bytecode depends on the imports compiled with it, and notebooks compile each statement.
-        for statements in (module.body, path[:1]):
-            if _essence(code) in map(_essence, _compile(statements, code, path[-1])):
-                return path
-    except SyntaxError:
-        pass
-    return "differs from its source file"
+    path = locate(code)
+    if isinstance(path, str):
+        return path
+    if not change(code, path[-1], names):
+        return "does nothing with a layer's output that could be fused"
+    return _build(code, path)
 
 
 def _prologue(tree: ast.FunctionDef) -> ast.stmt:
@@ -217,5 +169,5 @@ def _build(code: CodeType, path: list[Any]) -> CodeType:
     body = "pass" if tree.name in free else f"global {tree.name}"
     scaffold: Any = ast.parse(f"class {owner}:\n def _({', '.join(free)}): {body}").body[0]
     scaffold.body[0].body.append(tree)
-    compiled = _compile([scaffold], code, tree)[0]
+    compiled = compile_like([scaffold], code, tree)[0]
     return compiled.replace(co_name=code.co_name, co_qualname=code.co_qualname)

@@ -64,14 +64,14 @@ def pinned(owner: Any, name: str, function: Any) -> list[Guard]:
     return [(owner, name, function), *code]
 
 
-def _function_guards(owner: Any, name: str) -> list[Guard]:
+def function_guards(owner: Any, name: str) -> list[Guard]:
     function = getattr(owner, name)
     if not is_pytorchs(function, name):
         raise ObstacleError(f"{owner.__name__}.{name} has been replaced ({place_of(function)})")
     guards = pinned(owner, name, function)
     for inner in function.__code__.co_names if isinstance(function, FunctionType) else ():
         if inner in (name, f"{name}_") and hasattr(torch, inner):
-            guards += _function_guards(torch, inner)
+            guards += function_guards(torch, inner)
     return guards
 
 
@@ -80,7 +80,7 @@ def guards_with_functions(name: str, method: FunctionType) -> list[Guard]:
     guards = pinned(None, name, method)
     for inner in method.__code__.co_names:
         if callable(getattr(functional, inner, None)) and inner.islower():
-            guards += _function_guards(functional, inner)
+            guards += function_guards(functional, inner)
     return guards
 
 
@@ -124,7 +124,7 @@ def _learn_module(kind: Any, role: int, *more: str, **facts: Any) -> None:
 def _learn_function(owner: Any, name: str, **facts: Any) -> None:
     function = TENSOR_METHODS[name] if owner is Tensor else getattr(owner, name)
     if id(function) not in rules.FUNCTIONS:
-        guards = _function_guards(owner, name)
+        guards = function_guards(owner, name)
         rules.FUNCTIONS[id(function)] = Rule(rules.ACTIVATION, guards, function, **facts)
 
 
@@ -161,5 +161,7 @@ def learn() -> None:
     attempt(_learn_module, nn.Identity, rules.DROPOUT)
     for kind, probability in (*((k, "p") for k in _DROPOUTS), *foreign.loaded(foreign.DROPOUTS)):
         attempt(_learn_module, kind, rules.DROPOUT, probability=probability)
+    for kind, _ in foreign.loaded(foreign.PERMUTATIONS):
+        attempt(_learn_module, kind, rules.PERMUTATION)
     for kind, (code, required) in foreign.loaded(foreign.ACTIVATIONS):
         attempt(_learn_module, kind, rules.ACTIVATION, code=code, required=required)

@@ -15,6 +15,7 @@ from ridgeline._bench import (
     models,
     norms,
     profiler,
+    row_norms,
     scaling,
     sparse,
     synchronised,
@@ -37,7 +38,11 @@ _NEEDS = {
 
 
 def workloads(device: torch.device) -> list[Workload]:
-    found: list[Workload] = [*norms.workloads(device), *host.WORKLOADS]
+    found: list[Workload] = [
+        *norms.workloads(device),
+        *row_norms.workloads(device),
+        *host.WORKLOADS,
+    ]
     found += [*weight_norms.workloads(device), *scaling.workloads(device)]
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         print("Skipping the sparse workloads, which need sm_80.", file=sys.stderr)

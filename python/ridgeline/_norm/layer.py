@@ -15,6 +15,9 @@ from ridgeline._norm.options import BATCH, GROUP, INSTANCE, NOT_RUNNING, Operand
 from ridgeline._norm.route import run_norm, under_autocast
 from ridgeline._torch import internals
 
+Modulation = tuple[Tensor | None, Tensor | None]
+"""A factor and then a term that follow the layer, each shaped (N, C, 1, ...)."""
+
 
 class Built(torch.nn.Module):
     """The base of the layers in `ridgeline.nn`."""
@@ -32,19 +35,30 @@ def own_activation(layer: Any) -> Activation:
     return activation_named(layer.activation, getattr(layer, "negative_slope", 0.01))
 
 
+def as_one_node(layer: torch.nn.Module, input: Any, second: Any) -> Any:
+    """FX then treats the layer as it does PyTorch's."""
+    arguments = (input,) if second is None else (input, second)
+    return input.tracer.create_proxy(
+        "call_module", input.tracer.path_of_module(layer), arguments, {}
+    )
+
+
 def forward(self: Any, input: Tensor, residual: Tensor | None = None) -> Tensor:
     """That of the layers in `ridgeline.nn`."""
-    if isinstance(input, torch.fx.Proxy):  # stay one node, as PyTorch's layers do
-        tracer: Any = input.tracer
-        arguments = (input,) if residual is None else (input, residual)
-        return tracer.create_proxy("call_module", tracer.path_of_module(self), arguments, {})
+    if isinstance(input, torch.fx.Proxy):
+        return as_one_node(self, input, residual)
     if not isinstance(input, Tensor):
         raise TypeError(f"input must be a Tensor, got {type(input).__name__}")
     return run(self, input, None, residual, own_activation(self))
 
 
 def run(
-    layer: Any, input: Tensor, input_bias: Tensor | None, residual: Tensor | None, then: Activation
+    layer: Any,
+    input: Tensor,
+    input_bias: Tensor | None,
+    residual: Tensor | None,
+    then: Activation,
+    modulation: Modulation = (None, None),
 ) -> Tensor:
     kind, unbatched = kind_of(type(layer)), False
     if kind != GROUP:
@@ -57,7 +71,7 @@ def run(
         residual = None if residual is None else residual.unsqueeze(0)
 
     running, use_input_stats = _statistics_in_use(layer, kind)
-    operands = Operands(input, layer.weight, layer.bias, residual, input_bias, then.slope)
+    operands = Operands(input, *_parameters(layer, *modulation), residual, input_bias, then.slope)
     groups = layer.num_groups if kind == GROUP else 1
     options = Options(kind, groups, use_input_stats, layer.eps, then.code, then.negative_slope)
     if sync.synchronises(layer):
@@ -65,6 +79,19 @@ def run(
         return sync.normalise_together(*operands, running, options, layer.process_group)
     output = run_norm(operands, running, options)
     return output.squeeze(0) if unbatched else output
+
+
+def _parameters(layer: Any, scale: Tensor | None, shift: Tensor | None) -> tuple[Any, Any]:
+    """The weight and the bias, for each sample if there is a scale."""
+    weight, bias = layer.weight, layer.bias
+    if scale is None:
+        return weight, bias
+    scale = scale.flatten(1).to(torch.promote_types(scale.dtype, torch.float32))
+    if shift is None:
+        bias = None if bias is None else bias * scale
+    else:
+        bias = shift.flatten(1) if bias is None else torch.addcmul(shift.flatten(1), bias, scale)
+    return scale if weight is None else weight * scale, bias
 
 
 def _check_features(layer: Any, channels: int) -> None:

@@ -96,13 +96,13 @@ def gradients(
     )
 
 
-def _spread(parameter: Tensor, input: Tensor) -> Tensor:
-    return parameter.reshape(*parameter.shape, *[1] * (input.dim() - 2)).to(input.dtype)
+def _spread(parameter: Tensor, input: Tensor, axis: int = 1) -> Tensor:
+    return parameter.reshape(*parameter.shape, *[1] * (input.dim() - 1 - axis)).to(input.dtype)
 
 
-def with_bias_added(input: Tensor, bias: Tensor) -> Tensor:
-    """`bias` is (C,) or (N, C)."""
-    return input + _spread(bias, input)
+def with_bias_added(input: Tensor, bias: Tensor, axis: int = 1) -> Tensor:
+    """`bias` is (C,) or (N, C), and `axis` is that of the channels."""
+    return input + _spread(bias, input, axis)
 
 
 def with_pytorch_functions(operands: Operands, running: Running, options: Options) -> Tensor:

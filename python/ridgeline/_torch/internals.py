@@ -157,6 +157,13 @@ def is_any_autocast_enabled() -> bool:
     return torch._C._is_any_autocast_enabled()
 
 
+def autocast_widens(op: str, device: str) -> bool:
+    """For one of ATen's ops that autocast either runs in float32 or leaves as it is."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(
+        f"aten::{op}", f"Autocast{device.upper()}"
+    )
+
+
 def may_mutate_saved_tensors() -> bool:
     return getattr(torch.autograd.graph, "_allow_mutation_on_saved_tensors_enabled", False)
 

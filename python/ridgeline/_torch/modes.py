@@ -47,6 +47,11 @@ def in_users_mode() -> bool:
     return any(_has_own_handler(type(mode)) for mode in modes)
 
 
+def is_stand_in(tensor: Tensor) -> bool:
+    """Whether it has no values of its own, as a tracer's has not."""
+    return tensor.is_meta or type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH
+
+
 def expects_pytorch_functions(*tensors: Any) -> bool:
     """Whether a tensor subclass may do so."""
     for kind in [type(t) for t in tensors if type(t) not in (Tensor, nn.Parameter, type(None))]:
