@@ -149,11 +149,22 @@ Ref call_rewritten(const Ref& method, PyObject* args, PyObject* kwargs, PyObject
   return Ref(PyObject_Call(method.get(), args, keywords.get()));
 }
 
+// The class's own method.
+Ref call_plain(PyObject* module, PyObject* name, const Ref& args, PyObject* kwargs) {
+  const Ref all(PySequence_Concat(python::pack(module).get(), args.get()));
+  return Ref(PyObject_Call(get(python::type_of(module), name).get(), all.get(), kwargs));
+}
+
+PyObject* input_of(const Ref& value) { return is_pending(value) ? field_of(value, Field::input) : value.get(); }
+
 Ref call_parent(const Waiting& waiting, PyObject* callee, const Rule& rule, const Ref& value,
                 PyObject* args, PyObject* kwargs) {
-  Ref all = python::pack(callee, rule->takes_sum && is_sum(value) ? value : waiting.settle(value));
+  const bool small = is_too_small(Module(callee), input_of(value));
+  Ref all = python::pack(callee, !small && rule->takes_sum && is_sum(value) ? value : waiting.settle(value));
   if (args != nullptr) all = Ref(PySequence_Concat(all.get(), args));
-  return call_rewritten(Ref::to(rule->eager), all.get(), kwargs, waiting.list());
+  if (!small) return call_rewritten(Ref::to(rule->eager), all.get(), kwargs, waiting.list());
+  waiting.flush();
+  return Ref(PyObject_Call(get(python::type_of(callee), rule->name).get(), all.get(), kwargs));
 }
 
 Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead) {
@@ -174,7 +185,7 @@ Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead
     value = current(std::move(value));
   }
 
-  if (rule->role == Role::parent)
+  if (rule->role == Role::parent || (rule->role == Role::formula && is_too_small(Module(callee), input_of(value))))
     return call_parent(waiting, callee, rule, value, nullptr, nullptr);
   if (is_sum(value) && (rule->role != Role::formula || has(value, Field::taken_by))) {
     value = waiting.settle(value);
@@ -187,7 +198,7 @@ Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead
   }
   if (rule->role == Role::norm) {
     const Module norm(callee);
-    PyObject* input = is_pending(value) ? field_of(value, Field::input) : value.get();
+    PyObject* input = input_of(value);
     const bool biased = is_pending(value) && field_of(value, Field::input_bias) != Py_None;
     const bool usual = surely_fits(norm, rule, input) && !(biased && rule->may_synchronise) &&
                        !(is_pending(value) && has(value, Field::axis));
@@ -198,6 +209,15 @@ Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead
   if (rule->role == Role::convolution) return convolve(waiting, callee, value, ahead);
   return rule->role == Role::unknown ? python::call(callee, value)
                                      : call_method(callee, "forward"_name, value);
+}
+
+// Borrowed, and None if there is none.
+PyObject* first_argument(PyObject* args, PyObject* kwargs) {
+  PyObject* first = Py_None;
+  Py_ssize_t position = 0;
+  if (PyTuple_Size(args) > 0) return item(args, 0);
+  PyDict_Next(kwargs, &position, nullptr, &first);
+  return first;
 }
 
 Ref run_method(const Ref& method, PyObject* args, PyObject* kwargs) {
@@ -223,6 +243,7 @@ Ref enter(PyObject* /*self*/, Arguments arguments) {
   const Rule rule(Ref::to(arguments[0]));
   const Module module(arguments[1]);
   PyObject *args = arguments[2], *kwargs = arguments[3];
+  if (is_too_small(module, first_argument(args, kwargs))) return call_plain(module.object(), rule->name, Ref::to(args), kwargs);
   if (in_compiled_code() || is_jit_tracing() || has_function_mode() ||
       !guards_hold(rule->guards, module, rule->name)) {
     return in_python("enter"_name, arguments);

@@ -231,6 +231,13 @@ bool runs_own_forward(const Module& module) {
   return !replaced && only_calls_forward(module, nullptr);
 }
 
+bool is_too_small(const Module& module, PyObject* input) {
+  PyObject* least = module.own("_ridgeline_large_only"_name);
+  if (least == nullptr || !is_dense_tensor(input)) return false;
+  const Borrowed x(input);
+  return x->numel() < python::to_integer(least) && x->device().value_or(Device{}).type == DeviceType::cuda;
+}
+
 bool is_transparent(PyObject* callee, const Rule& rule) {
   if (rule->role != Role::dropout) return false;
   if (rule->probability == Py_None) return true;

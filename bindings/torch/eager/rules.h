@@ -81,6 +81,9 @@ Rule rule_of(PyObject* callee);
 /// Whether a call of it does what its class's `forward` does, and no more.
 bool runs_own_forward(const Module& module);
 
+/// As `is_faster_plain` in Python, outside the compiler.
+bool is_too_small(const Module& module, PyObject* input);
+
 bool is_transparent(PyObject* callee, const Rule& rule);
 
 /// What `callee(x, *args, **kwargs)` is, if it can be fused. The last two may be null.

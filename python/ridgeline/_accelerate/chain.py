@@ -43,8 +43,8 @@ Following = tuple[str | None, ...]
 def enter(rule: Rule, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An installed method, as other code calls it."""
     tracing = rule.role != rules.NORM and internals.is_tracing()
-    compiled = internals.in_compiled_code() and rules.EAGER_ONLY in module.__dict__
-    if tracing or compiled or not rules.guards_hold(rule.guards, module, rule.name):
+    first = (*args, *kwargs.values(), None)[0]
+    if tracing or rules.is_faster_plain(module, first) or not rules.guards_hold(rule.guards, module, rule.name):
         return getattr(type(module), rule.name)(module, *args, **kwargs)
     if rule.role == rules.UNKNOWN:
         return rule.traced(module, *args, **kwargs)
@@ -251,6 +251,8 @@ def call_base(waiting: Waiting, place: str, method: Any, value: Any) -> Any:
 def _call_parent(
     waiting: Waiting, place: str, callee: Any, rule: Rule, value: Any, args: Any, kwargs: Any
 ) -> Any:
+    if rules.is_faster_plain(callee, value.input if type(value) is Pending else value):
+        return type(callee).forward(callee, leave(waiting, place, value), *args, **kwargs)
     if not (rule.takes_sum and pending.is_sum(value)):
         value = settle(waiting, place, value)
     return rule.traced(callee, value, *args, **kwargs, **{WAITING: waiting})

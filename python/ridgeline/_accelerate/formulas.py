@@ -6,6 +6,7 @@ them too.
 """
 
 import dataclasses
+import inspect
 import math
 from typing import Any
 
@@ -32,6 +33,7 @@ from ridgeline._torch.modes import (
 FORMULAS = "_ridgeline_formulas"
 """The attribute of such a module that holds them, by `_key`."""
 
+SINGLE_OPS = (nn.LayerNorm, nn.RMSNorm)
 _LIKELY_RANKS = (3, 4, 5, 2)
 
 
@@ -120,8 +122,9 @@ def obstacle(module: nn.Module) -> str | None:
 def is_candidate(module: nn.Module) -> bool:
     if isinstance(module, Built) or any(internals.children(module).values()):
         return False
-    is_pytorchs = getattr(type(module).forward, "__module__", "").startswith("torch.")
-    return not is_pytorchs or isinstance(module, (nn.LayerNorm, nn.RMSNorm))
+    forward = inspect.getattr_static(type(module), "forward")
+    is_pytorchs = str(getattr(forward, "__module__", "")).startswith("torch.")
+    return not is_pytorchs or isinstance(module, SINGLE_OPS)
 
 
 def rule_for(kind: Any) -> Rule:
@@ -140,10 +143,8 @@ def _still_reads(module: nn.Module, name: str, expected: Any) -> bool:
 
 
 def _is_for_pytorch(module: nn.Module, input: Any) -> bool:
-    # The compiler fuses these norms with all their neighbours, which no kernel of ours could.
     return (
-        internals.in_compiled_code()
-        or torch.compiler.is_compiling()
+        rules.is_faster_plain(module, input)
         or not isinstance(input, Tensor)
         or needs_plain_ops()
         or rules.remembered(module, rules.WAS_IN_MODE, in_users_mode())

@@ -18,7 +18,7 @@ from ridgeline._torch import internals
 from ridgeline._torch.models import is_replaced
 
 _RULE = rules.NO_RULE
-_MARKS = (formulas.FORMULAS, rules.EAGER_ONLY)
+_MARKS = (formulas.FORMULAS, rules.EAGER_ONLY, rules.LARGE_ONLY)
 
 # The modules of a class share their functions, for as long as any has them.
 _entries: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
@@ -126,7 +126,8 @@ def would_swap(norm: nn.Module) -> bool:
 def install(module: nn.Module, names: Collection[str], empty: bool = False) -> None:
     """`internals.CALL` among the names batches the module's weight norms. They may include marks."""
     own = vars(module)
-    own |= {mark: {} for mark in _MARKS if mark in names}
+    own |= {
+ mark: rules.LEAST_ELEMENTS if mark == rules.LARGE_ONLY else {} for mark in _MARKS if mark in names}
     for name in (name for name in names if name not in _MARKS):
         # Whatever goes wrong leaves the method as it was. `explain` tries again, to say why.
         with contextlib.suppress(Exception):

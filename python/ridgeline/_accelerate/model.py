@@ -42,14 +42,14 @@ def accelerate(
         if norms.is_norm(module):
             install(module, ["forward"])
         elif formulas.is_candidate(module) and formulas.obstacle(module) is None:
-            install(module, ["forward", formulas.FORMULAS, rules.EAGER_ONLY])
+            install(module, ["forward", formulas.FORMULAS, *_marks([module])])
         forms.take_over(module)
     for module in modules:
         if _may_gain(module):
             _rewrite(module)
             for child in filter(_is_padded_convolution, callable_children(module)):
                 if child not in excluded and _calls_formula(module):
-                    _rewrite(child)
+                    _rewrite(child, module)
     _batch_weights(model)
     if not any(map(_is_taken, modules)):
         warnings.warn(
@@ -92,10 +92,18 @@ def _is_taken(module: nn.Module) -> bool:
     return norms.CALLS in vars(module) or bool(forms.sources(module))
 
 
-def _rewrite(module: nn.Module) -> None:
-    vars(module).pop(rules.EAGER_ONLY, None)
-    compiles = any(_is_taken(m) and formulas.FORMULAS not in vars(m) for m in module.modules())
-    install(module, reachable_methods(type(module)) + [rules.EAGER_ONLY] * (not compiles))
+def _rewrite(module: nn.Module, owner: nn.Module | None = None) -> None:
+    """For the sake of its own norms, or of its owner's."""
+    for mark in (rules.EAGER_ONLY, rules.LARGE_ONLY):
+        vars(module).pop(mark, None)
+    taken = list(filter(_is_taken, (owner or module).modules()))
+    has_formulas = all(formulas.FORMULAS in vars(norm) for norm in taken)
+    install(module, reachable_methods(type(module)) + _marks(taken) * has_formulas)
+
+
+def _marks(with_formulas: list[nn.Module]) -> list[str]:
+    single_ops = all(isinstance(norm, formulas.SINGLE_OPS) for norm in with_formulas)
+    return [rules.EAGER_ONLY, *[rules.LARGE_ONLY] * single_ops]
 
 
 def _is_padded_convolution(module: nn.Module) -> bool:

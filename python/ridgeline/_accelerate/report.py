@@ -3,6 +3,7 @@
 import inspect
 import re
 
+import torch
 from torch import nn
 
 from ridgeline._accelerate import formulas, install, norms, rules, stock, weights
@@ -139,6 +140,11 @@ def _is_rewritten(caller: nn.Module) -> bool:
     return any(rules.guards_hold(rule.guards, caller, rule.name) for rule in found)
 
 
+def _is_on_gpu(norm: nn.Module) -> bool:
+    """For one without parameters, whether it may be."""
+    return next((p.is_cuda for p in norm.parameters()), torch.cuda.is_available())
+
+
 def _status(norm: nn.Module, callers: list[nn.Module]) -> str:
     if not norms.is_norm(norm) and norms.is_built(norm):
         return "built by Ridgeline"
@@ -147,6 +153,8 @@ def _status(norm: nn.Module, callers: list[nn.Module]) -> str:
     if rules.EXCLUDED in vars(norm) or not _is_ours(norm):
         return _why_left_alone(norm, install.obstacle(norm))
     done = "built by Ridgeline" if norms.is_built(norm) else "swapped"
+    if least := vars(norm).get(rules.LARGE_ONLY):
+        done += f" (on a GPU, from {least:,} elements on)" * _is_on_gpu(norm)
     obstacle = _standing_obstacle(norm, callers)
     if calls := _calls(norm):
         caller = callers[0] if callers else norm

@@ -23,6 +23,10 @@ formula is a norm of `formulas.py`."""
 EXCLUDED = "_ridgeline_excluded"
 EAGER_ONLY = "_ridgeline_eager_only"
 """Marks a module in which the compiler has nothing to gain from us, and gets the plain methods."""
+LARGE_ONLY = "_ridgeline_large_only"
+"""Marks one whose norms are all a single op of PyTorch's, and holds `LEAST_ELEMENTS`."""
+LEAST_ELEMENTS = 1 << 22
+"""On a GPU, a smaller input waits for the host, and PyTorch's op takes less of that than ours."""
 WAS_HOOKED, WAS_IN_MODE = "_ridgeline_was_hooked", "_ridgeline_was_in_mode"
 
 Guard = tuple[Any, str, Any]
@@ -156,6 +160,15 @@ def runs_own_forward(callee: nn.Module) -> bool:
     own = callee.__dict__
     rule = installed_rule(own.get("forward"), callee) or NO_RULE
     return ("forward" not in own or rule.role == PARENT) and _only_calls_forward(callee)
+
+
+def is_faster_plain(module: nn.Module, input: Any) -> bool:
+    """Whether the module's own methods are the faster ones, here and for this input."""
+    # The compiler fuses layer and RMS norm with all their neighbours, which our kernels cannot.
+    if internals.in_compiled_code() or is_compiling():
+        return EAGER_ONLY in module.__dict__
+    least = module.__dict__.get(LARGE_ONLY, 0)
+    return least > 0 and isinstance(input, Tensor) and input.is_cuda and input.numel() < least
 
 
 def is_transparent(callee: Any, rule: Rule) -> bool:

@@ -13,6 +13,7 @@ from ridgeline._bench import (
     decoding,
     host,
     models,
+    modern,
     norms,
     profiler,
     row_norms,
@@ -49,7 +50,7 @@ def workloads(device: torch.device) -> list[Workload]:
     else:
         found += [*sparse.workloads(device), *decoding.WORKLOADS]
     found += [*profiler.WORKLOADS, *xla.workloads(device), *synchronised.workloads(device)]
-    found += [*zoo.ARCHITECTURES, *models.WORKLOADS]
+    found += [*zoo.ARCHITECTURES, *modern.workloads(device), *models.WORKLOADS]
     for package, pattern in _NEEDS.items():
         if importlib.util.find_spec(package) is None:
             for workload in [w for w in found if re.search(pattern, w.name)]:
