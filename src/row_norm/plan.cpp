@@ -2,26 +2,23 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <optional>
 
 namespace ridgeline::row_norm {
 namespace {
 
-int knob(const char* name, int value) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : value;
-}
 // Measured on an H100.
-#define kForwardThreads knob("K_FT", 128)
-#define kBackwardThreads knob("K_BT", 512)
-#define kStages knob("K_ST", 2)
-#define kAcrossForwardUnits knob("K_AF", 12)
-#define kAcrossBackwardUnits knob("K_AB", 6)
-#define kBusyThreads knob("K_BUSY", 256)
-/// Per multiprocessor, as backward's registers allow.
-#define kResidentThreads knob("K_RT", 512)
-#define kAcrossResidentThreads knob("K_ART", 512)
+constexpr int kForwardThreads = 128;  // 256 lose up to 4%
+constexpr int kStages = 2;            // one loses 10% on wide rows; a third gains nothing
+constexpr int kBusyThreads = 256;     // of a multiprocessor, before a row gets more than it needs
+/// A tile's units of rows, and the columns that one thread walks.
+struct AcrossTuning {
+  int units_of_rows, columns;
+};
+constexpr AcrossTuning kAcrossForward{16, 12};  // 8 units lose 6%
+constexpr AcrossTuning kAcrossBackward{8, 6};   // 16 units lose up to 5%, and 12 columns 6%
+/// The partial sums are added up by about so many blocks. With 32 a step takes up to 20% longer.
+constexpr int kFinishingBlocks = 256;
 /// What the system takes of a multiprocessor's shared memory for each block.
 constexpr int kReservedBytes = 1024;
 
@@ -59,14 +56,15 @@ void share_rows(Plan& plan, const Problem& call, const Gpu& gpu, int held, int l
 }
 
 /// Returns the tiles of a segment.
-int64_t share_across(Plan& plan, const Problem& call, int units, int kAcrossLanes) {
-  const int lanes = std::max(power_of_two(ceil_div(call.width, units), kMostThreads / kAcrossLanes),
-                             cuda::kWarp / kAcrossLanes);
+int64_t share_across(Plan& plan, const Problem& call, AcrossTuning tuning) {
+  const int lanes = std::max(
+      power_of_two(ceil_div(call.width, tuning.columns), kMostThreads / tuning.units_of_rows),
+      cuda::kWarp / tuning.units_of_rows);
   plan.strategy = Strategy::across;
-  plan.lanes = {log2_above(kAcrossLanes), log2_above(lanes)};
-  plan.grid.threads = lanes * kAcrossLanes;
+  plan.lanes = {log2_above(tuning.units_of_rows), log2_above(lanes)};
+  plan.grid.threads = lanes * tuning.units_of_rows;
   plan.units = static_cast<int>(ceil_div(call.width, lanes));
-  return ceil_div(call.segment_rows / kUnit, kAcrossLanes);
+  return ceil_div(call.segment_rows / kUnit, tuning.units_of_rows);
 }
 
 /// A column's gain, offset and input bias, and room to add up a unit over the block.
@@ -81,7 +79,10 @@ int64_t reserve_shared(Plan& plan, const Gpu& gpu, int64_t bytes) {
 }
 
 /// One wave of blocks, or where segments do not divide that evenly, several.
-void divide_segments(Plan& plan, const Problem& call, int64_t tiles, int64_t resident) {
+void divide_segments(Plan& plan, const Problem& call, const Gpu& gpu, int64_t tiles, int64_t room) {
+  // Backward's registers allow a multiprocessor `kMostThreads`.
+  const int64_t resident =
+      std::min<int64_t>(room, kMostThreads / plan.grid.threads) * gpu.multiprocessors;
   const int64_t waves = call.segments * 8 <= resident ? 1 : 4;
   plan.chunks = std::clamp<int64_t>(waves * resident / call.segments, 1, tiles);
   plan.chunks = ceil_div(tiles, ceil_div(tiles, plan.chunks));
@@ -107,16 +108,15 @@ int lay_out_shared(Plan& plan, const BackwardCall& call) {
 
 std::optional<Plan> backward_by_rows(Plan plan, const BackwardCall& call, const Gpu& gpu) {
   const int held = held_units(is_biased(call));
-  share_rows(plan, call, gpu, held, kBackwardThreads);
+  share_rows(plan, call, gpu, held, kMostThreads);
   if (plan.units > held) return {};
   const int threads = plan.grid.threads;
   for (plan.stages = kStages; plan.stages > 0; --plan.stages) {
     const int64_t blocks =
         reserve_shared(plan, gpu, int64_t{lay_out_shared(plan, call)} * kPackBytes);
     if (blocks == 0) continue;
-    divide_segments(
-        plan, call, ceil_div(call.segment_rows, threads >> plan.lanes.bits),
-        std::min<int64_t>(blocks, std::max(kResidentThreads / threads, 1)) * gpu.multiprocessors);
+    divide_segments(plan, call, gpu, ceil_div(call.segment_rows, threads >> plan.lanes.bits),
+                    blocks);
     return plan;
   }
   return {};
@@ -124,16 +124,14 @@ std::optional<Plan> backward_by_rows(Plan plan, const BackwardCall& call, const 
 
 std::optional<Plan> backward_across(Plan plan, const BackwardCall& call, const Gpu& gpu) {
   if (call.grad_sum || call.grad_add) return {};
-  const int64_t tiles = share_across(plan, call, kAcrossBackwardUnits, knob("K_BL", 8));
+  const int64_t tiles = share_across(plan, call, kAcrossBackward);
   const int64_t unit_bytes =
       (slots_of(call.input) + grad_slots(call)) * kPackBytes + call.sums * sizeof(float);
   const int threads = plan.grid.threads;
   const int64_t blocks =
       reserve_shared(plan, gpu, unit_bytes * threads * plan.units + across_extra_bytes(plan, call));
   if (blocks == 0) return {};
-  divide_segments(plan, call, tiles,
-                  std::min<int64_t>(blocks, std::max(kAcrossResidentThreads / threads, 1)) *
-                      gpu.multiprocessors);
+  divide_segments(plan, call, gpu, tiles, blocks);
   return plan;
 }
 
@@ -161,7 +159,7 @@ Plan make_plan(const ForwardCall& call, const Gpu& gpu) {
             .mixed = any_float32({&call.input, &call.add, &call.output})};
   if (Plan across = plan;
       plan.packed && call.across && !call.modulated_by_row && !call.add && !call.sum) {
-    across.chunks = share_across(across, call, kAcrossForwardUnits, knob("K_AL", 16));
+    across.chunks = share_across(across, call, kAcrossForward);
     across.grid.blocks = call.segments * across.chunks;
     const int64_t slots = int64_t{across.grid.threads} * across.units * slots_of(call.input);
     if (reserve_shared(across, gpu, slots * kPackBytes + across_extra_bytes(across, call)) > 0) {
@@ -169,7 +167,7 @@ Plan make_plan(const ForwardCall& call, const Gpu& gpu) {
     }
   }
   plan.packed &= !call.across;
-  share_rows(plan, call, gpu, knob("K_FH", kHeld), kForwardThreads);
+  share_rows(plan, call, gpu, kHeld, kForwardThreads);
   return plan;
 }
 
@@ -186,7 +184,7 @@ Plan make_plan(const BackwardCall& call, const Gpu& gpu) {
 
 cuda::Lanes finishing_lanes(const BackwardCall& call, int parts) {
   // Neighbouring threads take neighbouring columns, a sector of them at least.
-  const int64_t columns = std::clamp<int64_t>(call.width / knob("K_FB", 256), 8, kMostThreads);
+  const int64_t columns = std::clamp<int64_t>(call.width / kFinishingBlocks, 8, kMostThreads);
   const int most = kMostThreads >> log2_above(columns);
   const int bits = log2_above(power_of_two(ceil_div(call.segments * call.chunks, parts), most));
   return {log2_above(kMostThreads) - bits, bits};

@@ -8,7 +8,7 @@ FetchContent_MakeAvailable(GTest)
 
 set(CMAKE_UNITY_BUILD OFF)  # the tests' helpers share names
 add_executable(ridgeline_tests core_test.cpp cpu_test.cpp norm_test.cpp plan_test.cpp
-  sparse_plan_test.cpp sparse_test.cpp support_test.cpp sync_norm_test.cpp weight_norm_test.cpp)
+  row_norm_test.cpp sparse_plan_test.cpp sparse_test.cpp support_test.cpp sync_norm_test.cpp weight_norm_test.cpp)
 target_link_libraries(ridgeline_tests PRIVATE ridgeline_objects GTest::gtest_main
   $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 add_test(NAME unit COMMAND ridgeline_tests)

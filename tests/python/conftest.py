@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from ridgeline import functional
+from ridgeline._accelerate import rules
 
 settings.register_profile(
     "seeded",
@@ -66,6 +67,12 @@ def exact_hardswish(monkeypatch):
     """PyTorch's CUDA kernel rounds its 1/6 to float32, even for float64."""
     for name in ("hardswish", "hardswish_"):
         monkeypatch.setattr(torch._C._nn, name, lambda x: x * (x + 3).clamp(0, 6) / 6)
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """On a GPU, `accelerate` would leave a test's small layer norms to PyTorch."""
+    monkeypatch.setattr(rules, "LEAST_ELEMENTS", 0)
 
 
 def force(path, monkeypatch):

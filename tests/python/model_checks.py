@@ -41,7 +41,8 @@ def fusions(model):
     """From each norm's name to what `explain` says it was fused with, or None."""
     lines = ridgeline.explain(model).splitlines()[1:]
     found = {
-        line.split()[0]: re.search(r"fused with ([a-z6_ ]+?)(?= \(|$)", line) for line in lines
+        line.split()[0]: re.search(r"fused with ([a-z6_ ]+?)(?= \(|[:,;]|$)", line)
+        for line in lines
     }
     return {name: match and match[1] for name, match in found.items()}
 
@@ -49,6 +50,13 @@ def fusions(model):
 def count_fused(model):
     found = fusions(model)
     return sum(fusion is not None for fusion in found.values()), len(found)
+
+
+def ran_on_kernels(model):
+    """How many of the norms that have been called never went to PyTorch, and their number."""
+    lines = [line for line in ridgeline.explain(model).splitlines()[1:] if "will take" not in line]
+    ours = [line for line in lines if "swapped" in line and "PyTorch ran it" not in line]
+    return len(ours), len(lines)
 
 
 def absorbed_biases(model):

@@ -155,12 +155,15 @@ Ref call_plain(PyObject* module, PyObject* name, const Ref& args, PyObject* kwar
   return Ref(PyObject_Call(get(python::type_of(module), name).get(), all.get(), kwargs));
 }
 
-PyObject* input_of(const Ref& value) { return is_pending(value) ? field_of(value, Field::input) : value.get(); }
+PyObject* input_of(const Ref& value) {
+  return is_pending(value) ? field_of(value, Field::input) : value.get();
+}
 
 Ref call_parent(const Waiting& waiting, PyObject* callee, const Rule& rule, const Ref& value,
                 PyObject* args, PyObject* kwargs) {
   const bool small = is_too_small(Module(callee), input_of(value));
-  Ref all = python::pack(callee, !small && rule->takes_sum && is_sum(value) ? value : waiting.settle(value));
+  Ref all = python::pack(
+      callee, !small && rule->takes_sum && is_sum(value) ? value : waiting.settle(value));
   if (args != nullptr) all = Ref(PySequence_Concat(all.get(), args));
   if (!small) return call_rewritten(Ref::to(rule->eager), all.get(), kwargs, waiting.list());
   waiting.flush();
@@ -185,7 +188,8 @@ Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead
     value = current(std::move(value));
   }
 
-  if (rule->role == Role::parent || (rule->role == Role::formula && is_too_small(Module(callee), input_of(value))))
+  if (rule->role == Role::parent ||
+      (rule->role == Role::formula && is_too_small(Module(callee), input_of(value))))
     return call_parent(waiting, callee, rule, value, nullptr, nullptr);
   if (is_sum(value) && (rule->role != Role::formula || has(value, Field::taken_by))) {
     value = waiting.settle(value);
@@ -243,7 +247,8 @@ Ref enter(PyObject* /*self*/, Arguments arguments) {
   const Rule rule(Ref::to(arguments[0]));
   const Module module(arguments[1]);
   PyObject *args = arguments[2], *kwargs = arguments[3];
-  if (is_too_small(module, first_argument(args, kwargs))) return call_plain(module.object(), rule->name, Ref::to(args), kwargs);
+  if (is_too_small(module, first_argument(args, kwargs)))
+    return call_plain(module.object(), rule->name, Ref::to(args), kwargs);
   if (in_compiled_code() || is_jit_tracing() || has_function_mode() ||
       !guards_hold(rule->guards, module, rule->name)) {
     return in_python("enter"_name, arguments);

@@ -84,6 +84,10 @@ bool still_reads(const Module& norm, const AttributeRead& read, Device device, b
          !(frozen && get(value, "requires_grad"_name).get() == Py_True);
 }
 
+bool has_whole_rows(TensorRef input, const RowNormOptions& options) {
+  return input.strides()[options.first_axis + options.axis_count - 1] == 1;
+}
+
 // The usual case of `formula_for` in Python. Borrowed, or null.
 PyObject* known_formula(const Module& norm, PyObject* input) {
   PyObject* known = norm.own("_ridgeline_formulas"_name);
@@ -105,6 +109,8 @@ PyObject* known_formula(const Module& norm, PyObject* input) {
   const auto holds = [&](const AttributeRead& read) {
     return still_reads(norm, read, *device, facts.is_frozen());
   };
+  if (options.kind == RowNormKind::rms && facts.options.contiguous && !has_whole_rows(*x, options))
+    return nullptr;
   const bool fits =
       guards_hold(facts.guards, norm, "forward"_name) && std::ranges::all_of(facts.reads, holds) &&
       (!facts.sizes || std::ranges::equal(*facts.sizes, x->sizes().subspan(options.first_axis,
@@ -121,7 +127,7 @@ bool surely_takes_before(const FormulaFacts& facts, const Ref& work) {
   const RowNormOptions& options = facts.options.norm;
   const Borrowed input(field_of(work, Field::input));
   if (is_sum(work)) {
-    return !facts.is_frozen() && input->strides()[options.first_axis + options.axis_count - 1] == 1;
+    return !facts.is_frozen() && has_whole_rows(*input, options);
   }
   if (!has(work, Field::input_bias)) return true;
   return !facts.is_frozen() && options.axis_count == 1 &&

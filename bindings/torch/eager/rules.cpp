@@ -235,7 +235,8 @@ bool is_too_small(const Module& module, PyObject* input) {
   PyObject* least = module.own("_ridgeline_large_only"_name);
   if (least == nullptr || !is_dense_tensor(input)) return false;
   const Borrowed x(input);
-  return x->numel() < python::to_integer(least) && x->device().value_or(Device{}).type == DeviceType::cuda;
+  return x->numel() < python::to_integer(least) &&
+         x->device().value_or(Device{}).type == DeviceType::cuda;
 }
 
 bool is_transparent(PyObject* callee, const Rule& rule) {

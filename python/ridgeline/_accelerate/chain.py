@@ -1,7 +1,7 @@
 """What a rewritten method calls. Given ordinary values, each function does what it replaces.
 
 A `Pending` goes to one of the `call` functions, `add` or `multiply` only where it is read for the
-last time, so they are free to change it. Only a sum, which they never change, may have other readers.
+last time, so they are free to change it. Only a sum may have other readers, and keeps its value.
 `place` is the file and line, for `explain`.
 
 This file serves `torch.compile` and states the rule. bindings/torch/eager/chain.cpp has the same
@@ -44,7 +44,11 @@ def enter(rule: Rule, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     """An installed method, as other code calls it."""
     tracing = rule.role != rules.NORM and internals.is_tracing()
     first = (*args, *kwargs.values(), None)[0]
-    if tracing or rules.is_faster_plain(module, first) or not rules.guards_hold(rule.guards, module, rule.name):
+    if (
+        tracing
+        or rules.is_faster_plain(module, first)
+        or not rules.guards_hold(rule.guards, module, rule.name)
+    ):
         return getattr(type(module), rule.name)(module, *args, **kwargs)
     if rule.role == rules.UNKNOWN:
         return rule.traced(module, *args, **kwargs)
@@ -187,9 +191,12 @@ def _leads_to_norm(ahead: Iterable[Any]) -> bool | None:
         if rule.role == rules.SEQUENCE:
             if (found := _leads_to_norm(layer)) is not None:
                 return found
-        elif layer is not None and rule.role != rules.PERMUTATION:
-            if not rules.is_transparent(layer, rule):
-                return layer is ... or rule.role in (rules.NORM, rules.FORMULA)
+        elif (
+            layer is not None
+            and rule.role != rules.PERMUTATION
+            and not rules.is_transparent(layer, rule)
+        ):
+            return layer is ... or rule.role in (rules.NORM, rules.FORMULA)
     return None
 
 
@@ -200,9 +207,12 @@ def step(waiting: Waiting, place: str, callee: Any, value: Any, ahead: list[Any]
         return _through(waiting, place, callee, value, ahead)
     if rules.is_transparent(callee, rule) and isinstance(value, (Pending, Tensor)):
         return value
-    if type(value) is Pending and rule.role == rules.PERMUTATION:
-        if fusions.take_permutation(value, "permute", [callee.dims]):
-            return value
+    if (
+        type(value) is Pending
+        and rule.role == rules.PERMUTATION
+        and fusions.take_permutation(value, "permute", [callee.dims])
+    ):
+        return value
     if type(value) is Pending and value.layer is not None:
         fused = _fuse(waiting, place, value, callee, rules.activation_of(callee, rule))
         if fused is not None:
@@ -215,9 +225,11 @@ def step(waiting: Waiting, place: str, callee: Any, value: Any, ahead: list[Any]
         value = settle(waiting, place, value)
     if len(waiting) > (type(value) is Pending):
         pending.make_way(waiting, place, callee, rule, value)
-    if rule.role == rules.FORMULA:
-        if (work := _defer_formula(waiting, place, callee, rule, value)) is not None:
-            return work
+    if (
+        rule.role == rules.FORMULA
+        and (work := _defer_formula(waiting, place, callee, rule, value)) is not None
+    ):
+        return work
     if type(value) is Pending and not (
         rule.role == rules.NORM and _takes_bias(callee, rule, value)
     ):
@@ -242,9 +254,12 @@ def call_base(waiting: Waiting, place: str, method: Any, value: Any) -> Any:
     rule = rules.MODULES.get(getattr(method, "__func__", None), rules.NO_RULE)
     # Its class has another `forward`, and must have the stock one's helpers.
     guards = [guard for guard in rule.guards if guard[:2] != (None, "forward")]
-    if rule.role == rules.CONVOLUTION and rules.guards_hold(guards, layer):
-        if pending.may_withhold_bias(layer, value):
-            return _withhold_bias(waiting, layer, value)
+    if (
+        rule.role == rules.CONVOLUTION
+        and rules.guards_hold(guards, layer)
+        and pending.may_withhold_bias(layer, value)
+    ):
+        return _withhold_bias(waiting, layer, value)
     return method(value)
 
 

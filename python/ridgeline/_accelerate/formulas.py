@@ -1,8 +1,8 @@
 """Layer, RMS and frozen batch norms of any class, recognised by what their `forward` computes.
 
 What it computes may depend on its settings, on the input's dtype and rank, and on autocast. So a
-module has a `Formula` for each kind of input that it has met. bindings/torch/eager/formula.cpp reads
-them too.
+module has a `Formula` for each kind of input that it has met. bindings/torch/eager/formula.cpp
+reads them too.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from ridgeline._accelerate.rules import Guard, Rule
 from ridgeline._accelerate.symbols import UntraceableError
 from ridgeline._accelerate.tracer import MISSING, Read, TensorKind, Tracer, stored
 from ridgeline._norm.layer import Built
-from ridgeline._row_norm.options import FLOATS, Options
+from ridgeline._row_norm.options import FLOATS, RMS, Options
 from ridgeline._torch import internals
 from ridgeline._torch.errors import is_dense
 from ridgeline._torch.modes import (
@@ -33,7 +33,6 @@ from ridgeline._torch.modes import (
 FORMULAS = "_ridgeline_formulas"
 """The attribute of such a module that holds them, by `_key`."""
 
-SINGLE_OPS = (nn.LayerNorm, nn.RMSNorm)
 _LIKELY_RANKS = (3, 4, 5, 2)
 
 
@@ -49,6 +48,7 @@ class Formula:
     """As in `algebra.Match`."""
     sizes: tuple[int, ...] | None = None
     """Of the normalised axes, if the module insists on them."""
+    has_single_op: bool = False
     facts: Any = None
     """As in `Rule`."""
 
@@ -103,20 +103,25 @@ def trace(module: nn.Module, dtype: torch.dtype, rank: int, autocast: str | None
         facts = _recognise(tracer, dtype, rank)
     except UntraceableError as error:
         facts = {"obstacle": f"its forward {error}"}
-    return Formula(tracer.guards, tuple(tracer.reads.items()), **facts)
+    return Formula(
+        tracer.guards,
+        tuple(tracer.reads.items()),
+        has_single_op=tracer.setting.has_single_op,
+        **facts,
+    )
 
 
-def obstacle(module: nn.Module) -> str | None:
-    """Why it is no such norm, on any likely input."""
+def likely_formula(module: nn.Module) -> Formula:
+    """For some likely input. It has an obstacle only if all do."""
     tensors = (*internals.parameters(module).values(), *internals.buffers(module).values())
     doubles = any(tensor is not None and tensor.dtype == torch.float64 for tensor in tensors)
     dtype = torch.float64 if doubles else torch.float32
-    obstacles = []
+    failures = []
     for rank in _LIKELY_RANKS:
-        if (found := trace(module, dtype, rank, None).obstacle) is None:
-            return None
-        obstacles.append(found)
-    return min(obstacles, key=lambda text: "number of axes" in text)
+        if (formula := trace(module, dtype, rank, None)).obstacle is None:
+            return formula
+        failures.append(formula)
+    return min(failures, key=lambda failure: "number of axes" in str(failure.obstacle))
 
 
 def is_candidate(module: nn.Module) -> bool:
@@ -124,7 +129,7 @@ def is_candidate(module: nn.Module) -> bool:
         return False
     forward = inspect.getattr_static(type(module), "forward")
     is_pytorchs = str(getattr(forward, "__module__", "")).startswith("torch.")
-    return not is_pytorchs or isinstance(module, SINGLE_OPS)
+    return not is_pytorchs or isinstance(module, (nn.LayerNorm, nn.RMSNorm))
 
 
 def rule_for(kind: Any) -> Rule:
@@ -174,11 +179,20 @@ def formula_for(module: nn.Module, input: Any) -> Formula | None:
         )
     if formula.obstacle is not None:
         return None
-    first, count = formula.options.first_axis, formula.options.axis_count
+    options = formula.options
+    first, count = options.first_axis, options.axis_count
+    # PyTorch's RMS norm returns a contiguous result, unless it takes the input for channels-last.
+    if (
+        options.kind == RMS
+        and options.contiguous
+        and input.dim() > 3
+        and input.stride(first + count - 1) != 1
+    ):
+        return None
     tensors = [stored(module, name) for name in formula.names if name is not None]
     fits = (
         formula.sizes in (None, input.shape[first : first + count])
         and all(tensor.device == input.device for tensor in tensors)
-        and not (formula.options.kind == FROZEN and needs_grad(tensors))
+        and not (options.kind == FROZEN and needs_grad(tensors))
     )
     return formula if fits else None

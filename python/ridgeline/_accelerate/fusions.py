@@ -146,9 +146,12 @@ def narrow_for(work: Work, callee: Any) -> None:
     if work.formula is None or not internals.is_any_autocast_enabled():
         return
     device = work.input.device.type
-    if _dtype(work) == torch.float32 and torch.is_autocast_enabled(device):
-        if readers.casts_input(callee):
-            work.dtype = torch.get_autocast_dtype(device)
+    if (
+        _dtype(work) == torch.float32
+        and torch.is_autocast_enabled(device)
+        and readers.casts_input(callee)
+    ):
+        work.dtype = torch.get_autocast_dtype(device)
 
 
 def run(work: Work, reason: norms.Reason) -> Tensor:

@@ -66,7 +66,7 @@ def _parent_rule(kind: type, name: str) -> Rule:
 def _enter(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if not is_dynamo_compiling():
         return chain.EAGER.enter(_RULE, self, args, kwargs)
-    if chain.rules.EAGER_ONLY in self.__dict__:  # here, so that a graph break leaves no trace of us
+    if rules.EAGER_ONLY in self.__dict__:  # here, so that a graph break leaves no trace of us
         return getattr(type(self), _RULE.name)(self, *args, **kwargs)
     return chain.enter(_RULE, self, args, kwargs)
 
@@ -77,7 +77,8 @@ def _entry(rule: Rule) -> Any:
     # The compiler keeps a few versions of each code object, so each class needs its own. And it
     # cannot always follow a method's closure, but it can its globals.
     rule.entry = _enter.__code__.replace(co_qualname=method.__qualname__)
-    scope = {name: globals()[name] for name in ("__builtins__", "chain", "is_dynamo_compiling")}
+    used = ("__builtins__", "chain", "is_dynamo_compiling", "rules")
+    scope = {name: globals()[name] for name in used}
     entry = functools.update_wrapper(FunctionType(rule.entry, scope | {"_RULE": rule}), method)
     vars(entry)["ridgeline_rule"] = rule
     with contextlib.suppress(NameError):  # an annotation that is only for the type checker
@@ -124,10 +125,13 @@ def would_swap(norm: nn.Module) -> bool:
 
 
 def install(module: nn.Module, names: Collection[str], empty: bool = False) -> None:
-    """`internals.CALL` among the names batches the module's weight norms. They may include marks."""
+    """`internals.CALL` among the names batches the module's weight norms. Some may be marks."""
     own = vars(module)
     own |= {
- mark: rules.LEAST_ELEMENTS if mark == rules.LARGE_ONLY else {} for mark in _MARKS if mark in names}
+        mark: rules.LEAST_ELEMENTS if mark == rules.LARGE_ONLY else {}
+        for mark in _MARKS
+        if mark in names
+    }
     for name in (name for name in names if name not in _MARKS):
         # Whatever goes wrong leaves the method as it was. `explain` tries again, to say why.
         with contextlib.suppress(Exception):

@@ -41,12 +41,12 @@ def accelerate(
         vars(module).pop(rules.EXCLUDED, None)
         if norms.is_norm(module):
             install(module, ["forward"])
-        elif formulas.is_candidate(module) and formulas.obstacle(module) is None:
-            install(module, ["forward", formulas.FORMULAS, *_marks([module])])
+        elif formulas.is_candidate(module):
+            _take_formula(module)
         forms.take_over(module)
     for module in modules:
         if _may_gain(module):
-            _rewrite(module)
+            _rewrite(module, module)
             for child in filter(_is_padded_convolution, callable_children(module)):
                 if child not in excluded and _calls_formula(module):
                     _rewrite(child, module)
@@ -92,18 +92,19 @@ def _is_taken(module: nn.Module) -> bool:
     return norms.CALLS in vars(module) or bool(forms.sources(module))
 
 
-def _rewrite(module: nn.Module, owner: nn.Module | None = None) -> None:
-    """For the sake of its own norms, or of its owner's."""
+def _take_formula(module: nn.Module) -> None:
+    if (formula := formulas.likely_formula(module)).obstacle is None:
+        marks = [formulas.FORMULAS, rules.EAGER_ONLY, *[rules.LARGE_ONLY] * formula.has_single_op]
+        install(module, ["forward", *marks])
+
+
+def _rewrite(module: nn.Module, owner: nn.Module) -> None:
+    """For the sake of the norms in `owner`. It gets the marks that they all have."""
+    taken = list(filter(_is_taken, owner.modules()))
+    marks = [m for m in (rules.EAGER_ONLY, rules.LARGE_ONLY) if all(m in vars(n) for n in taken)]
     for mark in (rules.EAGER_ONLY, rules.LARGE_ONLY):
         vars(module).pop(mark, None)
-    taken = list(filter(_is_taken, (owner or module).modules()))
-    has_formulas = all(formulas.FORMULAS in vars(norm) for norm in taken)
-    install(module, reachable_methods(type(module)) + _marks(taken) * has_formulas)
-
-
-def _marks(with_formulas: list[nn.Module]) -> list[str]:
-    single_ops = all(isinstance(norm, formulas.SINGLE_OPS) for norm in with_formulas)
-    return [rules.EAGER_ONLY, *[rules.LARGE_ONLY] * single_ops]
+    install(module, reachable_methods(type(module)) + marks)
 
 
 def _is_padded_convolution(module: nn.Module) -> bool:

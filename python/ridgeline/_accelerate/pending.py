@@ -158,8 +158,7 @@ def obstacle_to(work: Pending, activation: Activation) -> str | None:
     if work.residual is None or activation.code in GATES:
         return None
     operands = (input, work.residual, layer.weight, layer.bias, work.input_bias, slope)
-    operands += (work.scale, work.shift)
-    return KEEPS_RESIDUAL if needs_grad(operands) else None
+    return KEEPS_RESIDUAL if needs_grad((*operands, work.scale, work.shift)) else None
 
 
 def _autocast_dtype(input: Tensor) -> torch.dtype:
@@ -188,10 +187,14 @@ def absorb_factor(waiting: Waiting, work: Pending, factor: Any) -> bool:
     if work.formula is not None:
         return not writes_statistics(waiting) and fusions.take_scale(work, factor)
     is_bare = work.layer is not None and work.scale is None and work.residual is None
-    if is_bare and work.rule.code == GROUP and _is_like_input(waiting, work, factor):
-        if factor.shape == _by_sample(work.input):
-            work.scale = factor
-            return True
+    if (
+        is_bare
+        and work.rule.code == GROUP
+        and _is_like_input(waiting, work, factor)
+        and factor.shape == _by_sample(work.input)
+    ):
+        work.scale = factor
+        return True
     return False
 
 

@@ -149,7 +149,7 @@ def _status(norm: nn.Module, callers: list[nn.Module]) -> str:
     if not norms.is_norm(norm) and norms.is_built(norm):
         return "built by Ridgeline"
     if not norms.is_norm(norm) and CALLS not in vars(norm):
-        return _why_left_alone(norm, formulas.obstacle(norm))
+        return _why_left_alone(norm, formulas.likely_formula(norm).obstacle)
     if rules.EXCLUDED in vars(norm) or not _is_ours(norm):
         return _why_left_alone(norm, install.obstacle(norm))
     done = "built by Ridgeline" if norms.is_built(norm) else "swapped"

@@ -48,6 +48,8 @@ class Setting:
     autocast_device: str | None
     placements: set[tuple[Axes, tuple[int, ...]]] = dataclasses.field(default_factory=set)
     """The input's axes that a parameter or a `normalized_shape` has met, with their sizes."""
+    has_single_op: bool = False
+    """Whether one of PyTorch's functions does the whole norm."""
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -213,6 +215,7 @@ def _row_norm(kind: int, x: Value, shape: Any, weight: Any, bias: Any, eps: floa
         raise UntraceableError("needs an input or parameters of another shape")
     axes = x._input_axes(range(-len(sizes), 0))
     x.setting.placements.add((axes, sizes))
+    x.setting.has_single_op = True
     y = algebra.standardised(kind, x.expression, tuple(sorted(axes)), eps)
     y = y if weight is None else algebra.product(y, weight.expression)
     y = y if bias is None else algebra.total(y, bias.expression)

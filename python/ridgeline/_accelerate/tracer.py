@@ -1,8 +1,8 @@
 """Runs a `forward` on stand-ins, where it can change nothing, and notes all that it reads.
 
 The code is the original's, but its globals, its closure and its `self` are ours. They hand out
-plain settings, stand-ins for tensors and for PyTorch's functions, and copies of other functions that
-are confined in the same way. So what it returns holds for as long as those reads give the same.
+plain settings, stand-ins for tensors and for PyTorch's functions, and copies of other functions,
+confined in the same way. So what it returns holds for as long as those reads give the same.
 """
 
 import builtins

@@ -1,4 +1,4 @@
-"""Models of layer, RMS and frozen batch norms, with random weights: at a usual batch, and at one."""
+"""Models of layer, RMS and frozen batch norms, with random weights: at full size and batch 1."""
 
 import copy
 import dataclasses
@@ -117,7 +117,10 @@ class ModernWorkload:
     def _run(self, model: nn.Module, arguments: dict[str, Any], device: torch.device) -> None:
         """Forward and backward, or inference. A float32 model runs under bfloat16 autocast."""
         mixed = device.type == "cuda" and next(model.parameters()).dtype == torch.float32
-        with torch.set_grad_enabled(self.trains), torch.autocast(device.type, torch.bfloat16, mixed):
+        with (
+            torch.set_grad_enabled(self.trains),
+            torch.autocast(device.type, torch.bfloat16, mixed),
+        ):
             output = tree_leaves(model(**arguments))[0]
         if self.trains:
             output.backward(output.detach())
@@ -145,7 +148,9 @@ class ModernWorkload:
 
     def measure(self, device: torch.device, with_compile: bool) -> Result:
         timing.release_memory(device)
-        rivals = self._rivals([OURS, EAGER, *[COMPILED, BOTH] * (with_compile and self.compiles)], device)
+        rivals = self._rivals(
+            [OURS, EAGER, *[COMPILED, BOTH] * (with_compile and self.compiles)], device
+        )
         peaks = {}
         for name, run in rivals.items():
             for _ in range(_WARM_UP):
@@ -153,11 +158,15 @@ class ModernWorkload:
             if device.type == "cuda":
                 torch.cuda.reset_peak_memory_stats()
                 run()
-                peaks[name] = (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 1e6
+                peaks[name] = (
+                    torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+                ) / 1e6
         # As in a training loop, the host may run ahead of the GPU for a few steps.
         steps = _STEPS_A_ROUND if self.full else 1
         rounds = {name: functools.partial(_repeat, run, steps) for name, run in rivals.items()}
-        seconds = timing.seconds_in_turns(rounds, 3 if self.full else 10, device, 1 if self.full else 3)
+        seconds = timing.seconds_in_turns(
+            rounds, 3 if self.full else 10, device, 1 if self.full else 3
+        )
         phase = "step" if self.trains else "inference"
         times = {name: {phase: each / steps * 1e3} for name, each in seconds.items()}
         ratios = {"speed-up over eager": seconds[EAGER] / seconds[OURS]}
@@ -170,7 +179,9 @@ _partial = functools.partial
 _FULL = [
     ModernWorkload("modern-timm-vit-b", _partial(_timm, "vit_base_patch16_224", False), True),
     ModernWorkload("modern-timm-convnext-t", _partial(_timm, "convnext_tiny", True), True),
-    ModernWorkload("modern-timm-swin-t", _partial(_timm, "swin_tiny_patch4_window7_224", False), True),
+    ModernWorkload(
+        "modern-timm-swin-t", _partial(_timm, "swin_tiny_patch4_window7_224", False), True
+    ),
     ModernWorkload("modern-torchvision-frozen-resnet50", _frozen_resnet, True),
     ModernWorkload("modern-transformers-llama", _partial(_language_model, "Llama", 128), True),
     ModernWorkload("modern-transformers-qwen3", _partial(_language_model, "Qwen3", 128), True),

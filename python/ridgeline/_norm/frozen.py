@@ -31,7 +31,8 @@ class _FrozenNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        coefficients, mask, *_ = *ctx.saved_tensors, None
+        coefficients, *masks = ctx.saved_tensors
+        mask = masks[0] if masks else None
         needs = ctx.needs_input_grad
         dtypes = [dtype if need else None for dtype, need in zip(ctx.dtypes, needs, strict=False)]
         op = ops.frozen_norm_grad.default

@@ -95,7 +95,7 @@ def _row_norm(*arguments: Any) -> list[Tensor]:
     check_not_partly_meta("row_norm", operands)
     input, options = operands.input, Options(*scalars)
     others = [axis for axis in range(input.dim()) if axis not in options.axes()]
-    like = {"dtype": FLOATS[options.out_dtype], "device": input.device}
+    like: dict[str, Any] = {"dtype": FLOATS[options.out_dtype], "device": input.device}
     if options.contiguous:
         results = [torch.empty_permuted(input.shape, others + options.axes(), **like)]
     else:

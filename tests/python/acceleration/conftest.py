@@ -4,6 +4,7 @@ import pytest
 
 from ridgeline._accelerate import chain, install
 from ridgeline._norm import route
+from ridgeline._row_norm import route as row_route
 
 
 @pytest.fixture(params=["c++", "python"])
@@ -15,3 +16,4 @@ def runtime(request, monkeypatch):
         # An entry keeps the runtime that it was made for.
         monkeypatch.setattr(install, "_entries", weakref.WeakValueDictionary())
         monkeypatch.setattr(route, "native", None)
+        monkeypatch.setattr(row_route, "native", None)

@@ -23,6 +23,42 @@ class Parts(nn.Module):
         self.tail = nn.Sequential(nn.Conv1d(4, 4, 1, bias=False), self.norm)
         self.layers = nn.ModuleList([self.norm, self.skip, self.silu])
 
+    def with_formulas(self):
+        """In place of `__init__`."""
+        Parts.__init__(self)
+        self.row, self.across, self.frozen = nn.LayerNorm(5), ChannelRms(), Frozen()
+        self.residual = PreNorm()
+
+
+class ChannelRms(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4))
+
+    def forward(self, x):
+        return x * (x.pow(2).mean(1, keepdim=True) + 0.1).rsqrt() * self.weight[:, None]
+
+
+class Frozen(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("weight", "bias", "mean", "var"):
+            self.register_buffer(name, torch.rand(4) + 0.5)
+
+    def forward(self, x):
+        gain = self.weight * (self.var + 1e-5).rsqrt()
+        return x * gain[:, None] + (self.bias - self.mean * gain)[:, None]
+
+
+class PreNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = nn.LayerNorm(5), nn.Linear(5, 5)
+
+    def forward(self, x):
+        x = x + self.linear(self.norm(x))
+        return x  # noqa: RET504  (only a variable that is assigned may start as a pending sum)
+
 
 class Block(Parts):
     def forward(self, x, scale=1.0):

@@ -46,6 +46,20 @@ def test_a_fused_layer_enters_no_python_frame(device, norm, step):
     assert frames_per_unit(lambda: [norm(), nn.ReLU()], device, step) == 0
 
 
+@pytest.mark.usefixtures("any_size")
+@pytest.mark.parametrize("step", [True, False])
+def test_a_layer_norm_enters_no_python_frame(device, step):
+    assert frames_per_unit(lambda: [nn.LayerNorm(4)], device, step) == 0
+
+
+@pytest.mark.gpu
+def test_a_small_layer_norm_on_a_gpu_is_left_to_pytorch():
+    model = ridgeline.accelerate(nn.Sequential(nn.LayerNorm(1024), nn.SiLU()).cuda())
+    nodes = [model(torch.randn(rows, 1024, device="cuda")).grad_fn.name() for rows in (4095, 4096)]
+    assert ["RowNorm" in name for name in nodes] == [False, True]
+    assert "on a GPU, from 4,194,304 elements on" in ridgeline.explain(model)
+
+
 @pytest.mark.parametrize("block", [lambda: BasicBlock(16, 16), lambda: Bottleneck(16, 4)])
 def test_a_residual_block_enters_its_forward_and_its_convolutions(device, block):
     convolutions = sum(isinstance(module, nn.Conv2d) for module in block().modules())

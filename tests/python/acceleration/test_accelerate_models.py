@@ -83,13 +83,15 @@ def test_nnunet(device, name):
     assert (len(unfused), residuals) == ((0, 0) if name == "PlainConvUNet" else (2, 6))
 
 
-@pytest.mark.parametrize(("embedding", "fused"), [("default", 2), ("scale_shift", 1)])
+@pytest.mark.parametrize(
+    ("embedding", "fused"), [("default", "silu"), ("scale_shift", "modulation and silu")]
+)
 def test_diffusers_resnet_block(device, embedding, fused):
     resnet = pytest.importorskip("diffusers.models.resnet")
     sizes = {"in_channels": 8, "out_channels": 16, "temb_channels": 6, "groups": 4}
     plain, fast = twins(resnet.ResnetBlock2D(**sizes, time_embedding_norm=embedding), device)
     assert_same_results(plain, fast, images(device, 2, 8, 5, 5), images(device, 2, 6))
-    assert count_fused(fast) == (fused, 2)
+    assert fusions(fast) == {"norm1": "silu", "norm2": fused}
     # The other mode calls torch.chunk between the convolution and the norm.
     assert absorbed_biases(fast) == ["norm2"] * (embedding == "default")
     assert ("and an embedding" in ridgeline.explain(fast)) == (embedding == "default")

@@ -16,7 +16,13 @@ PROGRAMS, BATCH = int(os.environ.get("PROGRAMS", 400)), 100
 
 LAYERS = ["norm", "conv", "silu"] * 2 + ["other", "relu", "skip", "drop", "tail", "prelu"]
 CALLS = [f"self.{layer}({{}})" for layer in LAYERS]
-CALLS += ["functional.relu({})", "functional.leaky_relu({}, 0.2)", "{}.relu()"]
+CALLS += [f"self.{layer}({{}})" for layer in ("row", "row", "across", "frozen", "residual")]
+CALLS += [
+    "({} * (1 + c[:, :, :1]) + b[:, :, :1])",
+    "({} * a)",
+    "{}.transpose(0, 2).transpose(2, 0)",
+]
+CALLS += ["{}.to(b.dtype)", "functional.relu({})", "functional.leaky_relu({}, 0.2)", "{}.relu()"]
 BUFFER_READS = [
     "({} - self.norm.running_mean[:, None])",
     "({} + self.norm.running_var[:, None].expand(3, 4, 5))",
@@ -27,6 +33,7 @@ BUFFER_READS = [
 # None changes what an earlier call saved for backward: PyTorch's own gradient would be wrong.
 PATCHES = [
     "self.norm.eps = 0.3",
+    "self.row.eps = 0.3",
     "self.norm.eval()",
     "self.norm.running_mean = self.norm.running_mean + 1",
     "self.norm.weight = torch.nn.Parameter(self.norm.weight * 0.9)",
@@ -81,7 +88,8 @@ def program(seed):
     rng = random.Random(seed)
     lines = [*statements(rng, rng.randint(2, 7), 0), f"return {expression(rng, 2)}"]
     body = "".join(f"        {line}\n" for line in lines)
-    return f"class Model(Parts):\n    def forward(self, a, b, c):\n{body}"
+    head = "class Model(Parts):\n    __init__ = Parts.with_formulas\n"
+    return f"{head}    def forward(self, a, b, c):\n{body}"
 
 
 def observe(model, given):
@@ -121,7 +129,7 @@ def compare(plain, fast, given):
     return True
 
 
-@pytest.mark.usefixtures("runtime")
+@pytest.mark.usefixtures("runtime", "any_size")
 @pytest.mark.parametrize("first", range(0, PROGRAMS, BATCH))
 def test_random_programs(first, tmp_path):
     fused = differentiated = 0

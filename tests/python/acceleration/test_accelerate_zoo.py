@@ -20,6 +20,7 @@ COUNTS = {
     )
 }
 
+pytestmark = pytest.mark.usefixtures("any_size")
 every_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES, ids=lambda a: a.name)
 
 
@@ -48,8 +49,7 @@ def test_results_and_counts(device, architecture):
     norms, swapped = map(int, re.match(r"(\d+) norms: (\d+)", ridgeline.explain(fast)).groups())
     found = (norms, swapped, count_fused(fast)[0], len(absorbed_biases(fast)))
     assert found == COUNTS[architecture.name]
-    layer_norms = sum(isinstance(module, torch.nn.LayerNorm) for module in fast.modules())
-    assert swapped == (0 if architecture.title == "Bit" else norms - layer_norms)
+    assert swapped == (0 if architecture.title == "Bit" else norms)
 
 
 def distance(found, exact):

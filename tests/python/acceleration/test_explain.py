@@ -31,12 +31,12 @@ def detr(transformers):
 
 
 @pytest.mark.parametrize("build", [llama, vit, detr])
-def test_norms_without_a_kernel_are_listed(build):
+def test_norms_that_are_left_alone_are_listed(build):
     model = build(pytest.importorskip("transformers"))
-    with pytest.warns(UserWarning, match="found no norm") as caught:
-        ridgeline.accelerate(model)
-    assert caught[0].filename == __file__
     expected = [name for name, module in model.named_modules() if "Norm" in type(module).__name__]
+    with pytest.warns(UserWarning, match="found no norm") as caught:
+        ridgeline.accelerate(model, exclude=expected)
+    assert caught[0].filename == __file__
     summary, *lines = ridgeline.explain(model).splitlines()
     assert summary == f"{len(expected)} norms: 0 on Ridgeline's kernels"
     assert [line.split()[0] for line in lines] == expected != []

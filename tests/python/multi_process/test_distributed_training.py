@@ -14,6 +14,7 @@ import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
@@ -21,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import ridgeline
 from model_checks import count_fused, twins
 from ranks import run_on_ranks
+from ridgeline._accelerate import rules
 from ridgeline._weight_norm import batching
 
 STEPS, SAMPLES = 6, 3
@@ -163,6 +165,57 @@ def sharded_in_bfloat16(device):
     torch.testing.assert_close(found, expected, rtol=0.05, atol=0)
 
 
+class TokenBlock(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.mix, self.norm, self.out = nn.Linear(16, 16), norm, nn.Linear(16, 16)
+
+    def forward(self, x):
+        x = x + self.mix(x)
+        return x + self.out(self.norm(x))
+
+
+class TokenNet(nn.Sequential):
+    def __init__(self):
+        super().__init__(
+            *map(TokenBlock, (nn.LayerNorm(16), nn.RMSNorm(16), ridgeline.nn.RMSNorm(16)))
+        )
+
+    @property
+    def blocks(self):
+        return list(self)
+
+
+def sharded_layer_norms(device):
+    inputs = batches(device)[:, distributed.get_rank()]
+    for blocks_too in (False, True):
+        with mock.patch.object(rules, "LEAST_ELEMENTS", 0):
+            plain, fast = twins(TokenNet(), device)
+        expected, found = (train(sharded(m, device, blocks_too), inputs) for m in (plain, fast))
+        torch.testing.assert_close(found, expected, rtol=1e-9, atol=0)
+        assert count_fused(fast) == (2, 3)
+
+
+def layer_norms_of_dtensors(device):
+    mesh = init_device_mesh(device, (distributed.get_world_size(),))
+    x, add = torch.randn(2, 4, 8, dtype=torch.float64, device=device)
+    weight = x[0].exp()
+    layer = ridgeline.accelerate(nn.LayerNorm(8, elementwise_affine=False))
+
+    def results(x, add, weight):
+        leaves = [tensor.detach().requires_grad_() for tensor in (x, add, weight)]
+        outputs = [
+            norm(leaves[0], 8, leaves[2], add=leaves[1], activation="silu")
+            for norm in (ridgeline.functional.layer_norm, ridgeline.functional.rms_norm)
+        ]
+        return [*outputs, layer(x), *torch.autograd.grad(outputs, leaves, [x, add])]
+
+    for placement in (Shard(0), Shard(1), Replicate()):
+        spread = [distribute_tensor(tensor, mesh, [placement]) for tensor in (x, add)]
+        found = results(*spread, distribute_tensor(weight, mesh, [Replicate()]))
+        torch.testing.assert_close([each.full_tensor() for each in found], results(x, add, weight))
+
+
 def synchronised(device):
     inputs = batches(device)
     for reentrant in (None, False):
@@ -217,7 +270,13 @@ REPLICATED = [
     synchronised,
     overflowing_gradients,
 ]
-SHARDED = [fully_sharded, accelerated_after_sharding, sharded_in_bfloat16]
+SHARDED = [
+    fully_sharded,
+    accelerated_after_sharding,
+    sharded_in_bfloat16,
+    sharded_layer_norms,
+    layer_norms_of_dtensors,
+]
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

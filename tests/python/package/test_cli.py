@@ -108,7 +108,8 @@ def test_cpu_bench(tmp_path):
         for w in suite.workloads(torch.device("cpu"))
         if hasattr(w, "dtype") and hasattr(w, "shape")
     ]
-    assert len(shapes) == 74
+    assert len(shapes) == 106
+    shapes = [w for w in shapes if "decode" not in w.name]
     assert all(10e6 <= math.prod(w.shape) * w.dtype.itemsize <= 100e6 for w in shapes)
 
     figures = tmp_path / "figures.json"
