@@ -60,10 +60,11 @@ def _broadcast(op: str, operands: Operands, options: Options) -> Operands:
 
 
 def _out_dtype(op: str, kind: int, operands: Operands, asked: torch.dtype | None) -> torch.dtype:
-    if operands.add is not None:
-        check_dense(op, {"add": operands.add})
-    for name in ("input", "add"):
-        if (term := getattr(operands, name)) is not None and term.dtype not in FLOATS:
+    terms = {"input": operands.input} | ({} if operands.add is None else {"add": operands.add})
+    for name, term in terms.items():
+        if not isinstance(term, Tensor) or term.is_nested:  # the op checks the others
+            check_dense(op, terms)
+        if term.dtype not in FLOATS:
             raise ValueError(
                 f"{op}: {name} must be float16, bfloat16, float32 or float64, got {term.dtype}"
             )
@@ -89,13 +90,12 @@ def normalise(
     out_dtype: torch.dtype | None,
 ) -> Any:
     op, input = OP_NAMES[kind], operands.input
-    check_dense(op, {"input": input})
     dtype = _out_dtype(op, kind, operands, out_dtype)
     eps = default_eps(input.dtype) if eps is None else eps
     for name, number in (("eps", eps), ("weight_offset", weight_offset)):
         if not isinstance(number, (float, int)):
             raise TypeError(f"{op}: {name} must be a number, got {type(number).__name__}")
-    is_sequence = isinstance(normalized_shape, Sequence)
+    is_sequence = isinstance(normalized_shape, (tuple, list))
     shape: Any = tuple(normalized_shape) if is_sequence else (normalized_shape,)  # type: ignore[arg-type]
 
     # The kernels do not mix float64 with other dtypes.

@@ -47,7 +47,8 @@ class Columns {
   int64_t segment_ = -1;
 };
 
-/// What the two passes share, for one thread.
+/// What the two passes share, for one thread. A step writes to a buffer or a result, never an
+/// operand.
 template <class A, bool kAcross>
 struct Pass {
   using At = Place<A, kAcross>;
@@ -59,32 +60,41 @@ struct Pass {
         values(tile.buffer()),
         other(tile.buffer(needs_other || call.modulated_by_row)) {}
 
-  void read_sum(const Matrix& addend) {
-    A* x = values.data();
-    tile.read(problem.input, x);
-    add(addend, x);
-    if (!problem.input_bias) return;
-    tile.map(
-        x, [x, bias = columns.input_bias.data()](At at) { return at.of(x) + at.of_column(bias); });
+  Lines<A> add(Lines<A> x, const Matrix& matrix, Lines<A> to) {
+    if (!matrix) return x;
+    return tile.map(to,
+                    [x, term = tile.read(matrix, other)](At at) { return at.of(x) + at.of(term); });
   }
 
-  void add(const Matrix& matrix, A* to) {
-    if (!matrix) return;
-    tile.read(matrix, other.data());
-    tile.map(to, [to, term = other.data()](At at) { return at.of(to) + at.of(term); });
-  }
-
-  void scale_rows(A* to) {
-    if (!problem.modulated_by_row || !problem.scale) return;
-    tile.read(problem.scale, other.data());
-    tile.map(to, [to, scale = other.data(), offset = static_cast<A>(problem.scale_offset)](At at) {
-      return at.of(to) * (at.of(scale) + offset);
+  Lines<A> read_sum(const Matrix& addend) {
+    const Lines<A> x = add(tile.read(problem.input, values), addend, tile.in(values));
+    if (!problem.input_bias) return x;
+    return tile.map(tile.in(values), [x, bias = columns.input_bias.data()](At at) {
+      return at.of(x) + at.of_column(bias);
     });
   }
 
-  void modulate_rows(A* z) {
-    scale_rows(z);
-    if (problem.modulated_by_row) add(problem.shift, z);
+  Lines<A> scale_rows(Lines<A> x, Lines<A> to) {
+    if (!problem.modulated_by_row || !problem.scale) return x;
+    const auto offset = static_cast<A>(problem.scale_offset);
+    return tile.map(to, [x, offset, scale = tile.read(problem.scale, other)](At at) {
+      return at.of(x) * (at.of(scale) + offset);
+    });
+  }
+
+  void modulate_rows(Lines<A> z) {
+    if (problem.modulated_by_row) add(scale_rows(z, z), problem.shift, z);
+  }
+
+  /// Normalises, and applies the columns' gain and offset.
+  Lines<A> apply_affine(Lines<A> x, Lines<A> to) {
+    const A *centre = mean.data(), *factor = inverse.data();
+    const A *gain = columns.gain.data(), *offset = columns.offset.data();
+    return tile.map(to, [=, prefetch = tile.prefetcher(problem.input, 1)](At at) {
+      prefetch(at.line, at.i);
+      const Vector<A> y = (at.of(x) - at.of_row(centre)) * at.of_row(factor);
+      return multiply_add(y, at.of_column(gain), at.of_column(offset));
+    });
   }
 
   const Problem& problem;
@@ -101,67 +111,59 @@ class Forward {
 
   void run(int64_t first, int64_t end) {
     auto& tile = pass_.tile;
+    const bool activates = call_.activation != Activation::none;
     for (int64_t row = first; row < end; row += tile.rows()) {
       const int64_t segment = row / call_.segment_rows;
       pass_.columns.move_to(segment);
       tile.move_to(row, std::min(end, (segment + 1) * call_.segment_rows));
-      read_sum();
-      find_statistics();
-      write_output();
+      const Lines<A> x = read_sum();
+      find_statistics(x);
+      const Lines<A> z = pass_.apply_affine(
+          x, activates ? tile.in(pass_.values) : tile.place_for(call_.output, pass_.values));
+      pass_.modulate_rows(z);
+      if (activates) activate(call_, tile.size(), z.data);
+      tile.write(z, call_.output);
     }
   }
 
  private:
   using At = Place<A, kAcross>;
 
-  void read_sum() {
-    A* x = pass_.values.data();
-    pass_.read_sum(call_.add);
+  Lines<A> read_sum() {
+    const Lines<A> x = pass_.read_sum(call_.add);
+    // Such a sum is in the buffer.
     if ((call_.add || call_.sum) && call_.sum_dtype != wide_dtype(call_.sum_dtype)) {
       const Table rounded{pass_.other.data(), call_.sum_dtype};
-      write_line(x, pass_.tile.size(), rounded);
-      read_line(rounded, pass_.tile.size(), x);
+      write_line(x.data, pass_.tile.size(), rounded);
+      read_line(rounded, pass_.tile.size(), x.data);
     }
     pass_.tile.write(x, call_.sum);
+    return x;
   }
 
-  void find_statistics() {
+  void find_statistics(Lines<A> x) {
     const auto& tile = pass_.tile;
-    const A *x = pass_.values.data(), share = static_cast<A>(call_.share);
+    const auto share = static_cast<A>(call_.share);
     A *mean = pass_.mean.data(), *first = pass_.sums[0].data(), *second = pass_.sums[1].data();
     if (call_.centred) {
       tile.sum_rows(mean, second, [=](At at) { return TwoTerms<A>{at.of(x), 0}; });
       for (int64_t row = 0; row < tile.rows(); ++row) mean[row] *= share;
     }
     tile.sum_rows(first, second, [=, prefetch = tile.prefetcher(call_.output, 0)](At at) {
-      prefetch(at);
+      prefetch(at.line, at.i);
       const Vector<A> distance = at.of(x) - at.of_row(mean);
       return TwoTerms<A>{distance, distance * distance};
     });
+    const Table inverses = tile.statistics(call_.inverse_deviation),
+                means = tile.statistics(call_.mean);
     for (int64_t row = 0; row < tile.rows(); ++row) {
       // This mends the mean's rounding, which would show in a row of equal values.
       const A correction = call_.centred ? first[row] * share : 0;
       mean[row] += correction;
       pass_.inverse[row] = call_.invert(second[row] * share - correction * correction);
-      if (call_.inverse_deviation)
-        tile.statistic(call_.inverse_deviation, row) = pass_.inverse[row];
-      if (call_.mean) tile.statistic(call_.mean, row) = mean[row];
+      if (inverses) inverses.at<A>(row, 0) = pass_.inverse[row];
+      if (means) means.at<A>(row, 0) = mean[row];
     }
-  }
-
-  void write_output() {
-    const auto& tile = pass_.tile;
-    A* z = pass_.values.data();
-    const A *mean = pass_.mean.data(), *inverse = pass_.inverse.data();
-    const A *gain = pass_.columns.gain.data(), *offset = pass_.columns.offset.data();
-    tile.map(z, [=, prefetch = tile.prefetcher(call_.input, 1)](At at) {
-      prefetch(at);
-      const Vector<A> y = (at.of(z) - at.of_row(mean)) * at.of_row(inverse);
-      return multiply_add(y, at.of_column(gain), at.of_column(offset));
-    });
-    pass_.modulate_rows(z);
-    if (call_.activation != Activation::none) activate<A>(call_, tile.size(), z, nullptr);
-    tile.write(z, call_.output);
   }
 
   const ForwardCall& call_;
@@ -173,7 +175,7 @@ class Backward {
  public:
   explicit Backward(const BackwardCall& call)
       : call_(call),
-        pass_(call, call.grad_sum || call.activation != Activation::none),
+        pass_(call, static_cast<bool>(call.grad_sum)),
         grad_(pass_.tile.buffer()),
         z_(pass_.tile.buffer(call.modulated_by_row || call.activation != Activation::none)) {}
 
@@ -187,9 +189,9 @@ class Backward {
     for (Array<A>& total : totals_) total.fill(0);
     for (int64_t row = first; row < end; row += tile.rows()) {
       tile.move_to(row, end);
-      normalise();
-      read_gradient();
-      write_gradient();
+      read_statistics();
+      const Lines<A> x = pass_.read_sum({});
+      write_gradient(x, read_gradient(x));
     }
     for (int sum = 0; sum < call_.sums; ++sum) {
       std::copy_n(totals_[sum].data(), call_.width, call_.partial<A>(part, sum));
@@ -199,79 +201,75 @@ class Backward {
  private:
   using At = Place<A, kAcross>;
 
-  void normalise() {
+  void read_statistics() {
     const auto& tile = pass_.tile;
-    A *y = pass_.values.data(), *mean = pass_.mean.data(), *inverse = pass_.inverse.data();
+    const Table inverses = tile.statistics(call_.inverse_deviation),
+                means = tile.statistics(call_.mean);
     for (int64_t row = 0; row < tile.rows(); ++row) {
-      inverse[row] = tile.statistic(call_.inverse_deviation, row);
-      if (call_.centred) mean[row] = tile.statistic(call_.mean, row);
+      pass_.inverse[row] = inverses.at<A>(row, 0);
+      if (means) pass_.mean[row] = means.at<A>(row, 0);
     }
-    pass_.read_sum({});
-    tile.map(y, [=, prefetch = tile.prefetcher(call_.input, 1)](At at) {
-      prefetch(at);
-      return (at.of(y) - at.of_row(mean)) * at.of_row(inverse);
-    });
-  }
-
-  void apply_affine(A* z) {
-    const A* y = pass_.values.data();
-    const A *gain = pass_.columns.gain.data(), *offset = pass_.columns.offset.data();
-    pass_.tile.map(
-        z, [=](At at) { return multiply_add(at.of(y), at.of_column(gain), at.of_column(offset)); });
   }
 
   /// Takes it back to the result of the columns' gain and offset.
-  void read_gradient() {
+  Lines<A> read_gradient(Lines<A> x) {
     const auto& tile = pass_.tile;
-    A *dz = grad_.data(), *z = z_.data();
-    tile.read(call_.grad_output, dz);
+    Lines<A> dz = tile.read(call_.grad_output, grad_);
     if (call_.activation != Activation::none) {
-      apply_affine(z);
-      pass_.modulate_rows(z);
-      activate(call_, tile.size(), z, dz);
+      if (dz.data != grad_.data()) dz = tile.map(tile.in(grad_), [=](At at) { return at.of(dz); });
+      pass_.modulate_rows(pass_.apply_affine(x, tile.in(z_)));
+      through_activation(call_, tile.size(), z_.data(), dz.data);
     }
-    if (!call_.modulated_by_row) return;
+    if (!call_.modulated_by_row) return dz;
     tile.write(dz, call_.grad_shift);
     if (call_.grad_scale) {
-      apply_affine(z);
-      tile.map(z, [=](At at) { return at.of(z) * at.of(dz); });
-      tile.write(z, call_.grad_scale);
+      const Lines<A> z = pass_.apply_affine(x, tile.in(z_));
+      tile.write(tile.map(z, [=](At at) { return at.of(z) * at.of(dz); }), call_.grad_scale);
     }
-    pass_.scale_rows(dz);
+    return pass_.scale_rows(dz, tile.in(grad_));
   }
 
-  void write_gradient() {
+  void write_gradient(Lines<A> x, Lines<A> dz) {
     const auto& tile = pass_.tile;
-    A *grad = grad_.data(), *along = pass_.sums[0].data(), *constant = pass_.sums[1].data();
-    const A *y = pass_.values.data(), *gain = pass_.columns.gain.data();
-    const A* inverse = pass_.inverse.data();
-    if (call_.sums > 0) {
-      tile.add_to_columns(totals_[kDzY].data(), totals_[kDz].data(),
-                          [=](At at) { return TwoTerms<A>{at.of(grad) * at.of(y), at.of(grad)}; });
-    }
+    A *along = pass_.sums[0].data(), *constant = pass_.sums[1].data();
+    const A *mean = pass_.mean.data(), *inverse = pass_.inverse.data(),
+            *gain = pass_.columns.gain.data();
+    const auto distance = [=](At at) { return at.of(x) - at.of_row(mean); };
+
     const Matrix& result = call_.grad_input ? call_.grad_input : call_.input;
     tile.sum_rows(along, constant, [=, prefetch = tile.prefetcher(result, 0)](At at) {
-      prefetch(at);
-      const Vector<A> dy = at.of(grad) * at.of_column(gain);
-      return TwoTerms<A>{dy * at.of(y), dy};
+      prefetch(at.line, at.i);
+      const Vector<A> dy = at.of(dz) * at.of_column(gain);
+      return TwoTerms<A>{dy * distance(at), dy};
     });
+    if (call_.sums > 0) {
+      tile.add_to_columns(totals_[kDzY].data(), totals_[kDz].data(),
+                          [=, prefetch = tile.prefetcher(call_.input, 1)](At at) {
+                            prefetch(at.line, at.i);
+                            return TwoTerms<A>{at.of(dz) * (distance(at) * at.of_row(inverse)),
+                                               at.of(dz)};
+                          });
+    }
     for (int64_t row = 0; row < tile.rows(); ++row) {
-      const RowGradient<A> gradient(call_, inverse[row], along[row], constant[row]);
+      const RowGradient<A> gradient(call_, inverse[row], along[row] * inverse[row], constant[row]);
       along[row] = gradient.along;
       constant[row] = gradient.constant;
     }
-    tile.map(grad, [=, prefetch = tile.prefetcher(call_.grad_output, 1)](At at) {
-      prefetch(at);
-      return multiply_add(at.of(grad) * at.of_column(gain), at.of_row(inverse),
-                          multiply_add(at.of(y), at.of_row(along), at.of_row(constant)));
+    const Lines<A> dx = tile.place_for(call_.grad_input, grad_);
+    tile.map(dx, [=, prefetch = tile.prefetcher(call_.grad_output, 1)](At at) {
+      prefetch(at.line, at.i);
+      const Vector<A> factor = at.of_row(inverse);
+      return multiply_add(
+          at.of(dz) * at.of_column(gain), factor,
+          multiply_add(distance(at) * factor, at.of_row(along), at.of_row(constant)));
     });
-    pass_.add(call_.grad_sum, grad);
+    pass_.add(dx, call_.grad_sum, dx);
     if (call_.sums > kDx) {
       tile.add_to_columns(totals_[kDx].data(), totals_[kDz].data(),
-                          [=](At at) { return TwoTerms<A>{at.of(grad), 0}; });
+                          [=](At at) { return TwoTerms<A>{at.of(dx), 0}; });
     }
-    tile.write(grad, call_.grad_input);
-    tile.write(grad, call_.grad_add);
+    tile.write(dx, call_.grad_input);
+    tile.write(dx, call_.grad_add);
   }
 
   const BackwardCall& call_;

@@ -1,5 +1,5 @@
-// Some rows, widened into a buffer that stays in the first-level cache. Each step of a pass is then
-// a short loop that serves all dtypes.
+// Some rows, few enough to stay in the first-level cache. Each step of a pass is a short loop over
+// them, in the type of the arithmetic. Tensors of another dtype go through a buffer.
 //
 // A *line* is what is contiguous in memory: a row, or with `kAcross` one column of several rows.
 #pragma once
@@ -14,27 +14,21 @@ namespace ridgeline::row_norm::RIDGELINE_ISA {
 
 using namespace cpu::RIDGELINE_ISA;
 
-/// With a gradient it takes that back through the activation. Otherwise it replaces `z`.
+/// A tile's values, in whole vectors: in a tensor's own memory, or in a buffer.
 template <class A>
-void activate(const Problem& call, int64_t size, A* z, A* grad) {
-  const Vector<A> slope = static_cast<A>(call.negative_slope);
-  with_norm_activation(call.activation, slope, [&](auto function) {
-    for (int64_t i = 0; i < size; i += kLanes<A>) {
-      if (grad == nullptr) {
-        store(z + i, function.value(load(z + i)));
-      } else {
-        store(grad + i, function.chain(load(z + i), load(grad + i)));
-      }
-    }
-  });
-}
+struct Lines {
+  A* data;
+  int64_t pitch;
+};
 
 /// A vector's place in a tile. It reads the values that belong there from any kind of array.
 template <class A, bool kAcross>
 struct Place {
-  int64_t line, i, offset;
+  int64_t line, i;
 
-  RIDGELINE_INLINE Vector<A> of(const A* tile) const { return load(tile + offset); }
+  RIDGELINE_INLINE Vector<A> of(Lines<A> tile) const {
+    return load(tile.data + line * tile.pitch + i);
+  }
   RIDGELINE_INLINE Vector<A> of_row(const A* by_row) const {
     return kAcross ? load(by_row + i) : by_row[line];
   }
@@ -43,9 +37,28 @@ struct Place {
   }
 };
 
-template <class A>
-using TwoTerms = std::pair<Vector<A>, Vector<A>>;
+/// Asks for a tensor's memory a little at each place, so that it arrives during the arithmetic.
+struct Prefetcher {
+  const std::byte* data;
+  int64_t offset, line_bytes, element_bytes;
 
+  RIDGELINE_INLINE void operator()(int64_t line, int64_t i) const {
+    prefetch_at(data, offset + line * line_bytes + i * element_bytes);
+  }
+};
+
+template <class A>
+struct TwoTerms {
+  Vector<A> first, second;
+
+  RIDGELINE_INLINE void operator+=(const TwoTerms& other) {
+    first += other.first;
+    second += other.second;
+  }
+};
+
+// The loops are not inlined, since a pass's many pointers would push their counters out of
+// registers.
 template <class A, bool kAcross>
 class Tile {
  public:
@@ -74,58 +87,73 @@ class Tile {
   int64_t rows() const { return rows_; }
   int64_t size() const { return lines_ * pitch_; }
 
-  void read(const Matrix& matrix, A* to) const {
+  Lines<A> in(Array<A>& buffer) const { return {buffer.data(), pitch_}; }
+
+  /// The matrix's own memory if that will do, and otherwise the buffer's. Lines that lie far apart
+  /// could evict each other from the cache.
+  Lines<A> place_for(const Matrix& matrix, Array<A>& buffer) const {
+    if (kAcross || !matrix || matrix.dtype != wide_dtype(matrix.dtype) || length_ != pitch_)
+      return in(buffer);
+    return {static_cast<A*>(call_.line(matrix, first_).data),
+            line_bytes(matrix) / int64_t{sizeof(A)}};
+  }
+
+  Lines<A> read(const Matrix& matrix, Array<A>& buffer) const {
+    const Lines<A> values = place_for(matrix, buffer);
+    for (int64_t line = 0; values.data == buffer.data() && line < lines_; ++line) {
+      read_line(line_of(matrix, line), length_, values.data + line * pitch_);
+    }
+    return values;
+  }
+
+  void write(Lines<A> values, const Matrix& matrix) const {
+    if (!matrix || values.data == call_.line(matrix, first_).data) return;
     for (int64_t line = 0; line < lines_; ++line) {
-      read_line(line_of(matrix, line), length_, to + line * pitch_);
+      write_line(values.data + line * values.pitch, length_, line_of(matrix, line));
     }
   }
 
-  void write(const A* from, const Matrix& matrix) const {
-    for (int64_t line = 0; matrix && line < lines_; ++line) {
-      write_line(from + line * pitch_, length_, line_of(matrix, line));
-    }
+  /// A value for each row.
+  Table statistics(const Matrix& matrix) const {
+    return {call_.line(matrix, first_).data, matrix.dtype,
+            matrix.row_bytes[0] / int64_t{sizeof(A)}};
   }
 
-  A& statistic(const Matrix& matrix, int64_t row) const {
-    return *reinterpret_cast<A*>(static_cast<std::byte*>(call_.line(matrix, first_).data) +
-                                 row * matrix.row_bytes[0]);
+  /// For this tile, or a later one.
+  Prefetcher prefetcher(const Matrix& matrix, int tiles_ahead) const {
+    return {static_cast<const std::byte*>(call_.line(matrix, first_).data),
+            tiles_ahead * rows_ * matrix.row_bytes[0], line_bytes(matrix),
+            element_bytes(matrix.dtype)};
   }
 
-  /// Asks for the memory of this tile or a later one, a little at each place, so that it arrives
-  /// during the arithmetic.
-  auto prefetcher(const Matrix& matrix, int tiles_ahead) const {
-    const int64_t bytes = element_bytes(matrix.dtype), step = line_bytes(matrix);
-    const int64_t ahead = tiles_ahead * rows_ * matrix.row_bytes[0];
-    const auto* first = static_cast<const std::byte*>(call_.line(matrix, first_).data);
-    return [=](const Place& at) { prefetch_at(first, ahead + at.line * step + at.i * bytes); };
-  }
-
-  /// Sets `to` to `value(place)`.
+  /// Sets `to` to `value(place)`, and returns it.
   template <class Value>
-  RIDGELINE_INLINE void map(A* to, const Value& value) const {
+  [[gnu::noinline]] Lines<A> map(Lines<A> to, Value value) const {
     const int64_t lines = lines_, pitch = pitch_;
     for (int64_t line = 0; line < lines; ++line) {
+#pragma GCC unroll 2
       for (int64_t i = 0; i < pitch; i += kLanes<A>) {
-        store(to + line * pitch + i, value(Place{line, i, line * pitch + i}));
+        store(to.data + line * to.pitch + i, value(Place{line, i}));
       }
     }
+    return to;
   }
 
-  /// These add the two `terms(place)` to their totals.
+  /// These add up the two `terms(place)`.
   template <class Terms>
-  RIDGELINE_INLINE void sum_rows(A* first, A* second, const Terms& terms) const {
+  void sum_rows(A* first, A* second, const Terms& terms) const {
     std::fill_n(first, rows_, 0);
     std::fill_n(second, rows_, 0);
-    sum<!kAcross>(first, second, terms);
+    add_up<!kAcross>(first, second, terms);
   }
   template <class Terms>
-  RIDGELINE_INLINE void add_to_columns(A* first, A* second, const Terms& terms) const {
-    sum<kAcross>(first, second, terms);
+  void add_to_columns(A* first, A* second, const Terms& terms) const {
+    add_up<kAcross>(first, second, terms);
   }
 
  private:
   static int64_t rows_that_fit(int64_t width) {
-    constexpr int64_t kElements = 2048, kAcrossRows = 128;
+    constexpr int64_t kElements = 1024, kAcrossRows = 128;
     return kAcross ? kAcrossRows : std::max<int64_t>(kElements / width, 1);
   }
 
@@ -140,39 +168,77 @@ class Tile {
   }
 
   template <bool kAlongLines, class Terms>
-  RIDGELINE_INLINE void sum(A* first, A* second, const Terms& terms) const {
-    const int64_t lines = lines_, length = length_, pitch = pitch_;
-    if constexpr (kAlongLines) {
-      // Short stretches keep the rounding of a long line small.
-      constexpr int64_t kStretch = 64 * kLanes<A>;
-      for (int64_t line = 0; line < lines; ++line) {
-        for (int64_t start = 0; start < length; start += kStretch) {
-          TwoTerms<A> totals{0, 0};
-          for_each_vector<A>(std::min(kStretch, length - start), [&](int64_t i, int count) {
-            const TwoTerms<A> own = terms(Place{line, start + i, line * pitch + start + i});
-            totals.first += own.first.first(count);
-            totals.second += own.second.first(count);
-          });
-          first[line] += add_lanes(totals.first.raw);
-          second[line] += add_lanes(totals.second.raw);
+    requires kAlongLines
+  [[gnu::noinline]] void add_up(A* first, A* second, Terms terms) const {
+    // Four chains of additions hide their latency. Short stretches keep the rounding small.
+    constexpr int64_t kStep = 4 * kLanes<A>, kStretch = 64 * kStep;
+    const int64_t lines = lines_, length = length_;
+    for (int64_t line = 0; line < lines; ++line) {
+      for (int64_t i = 0; i < length;) {
+        const int64_t end = std::min(i + kStretch, length);
+        TwoTerms<A> a{0, 0}, b = a, c = a, d = a;
+        for (; i + kStep <= end; i += kStep) {
+          a += terms(Place{line, i});
+          b += terms(Place{line, i + kLanes<A>});
+          c += terms(Place{line, i + 2 * kLanes<A>});
+          d += terms(Place{line, i + 3 * kLanes<A>});
         }
-      }
-    } else {
-      for (int64_t i = 0; i < pitch; i += kLanes<A>) {
-        TwoTerms<A> totals{0, 0};
-        for (int64_t line = 0; line < lines; ++line) {
-          const TwoTerms<A> own = terms(Place{line, i, line * pitch + i});
-          totals.first += own.first;
-          totals.second += own.second;
+        for (; i < end; i += kLanes<A>) {
+          const TwoTerms<A> own = terms(Place{line, i});
+          const int count = static_cast<int>(end - i);
+          a += {own.first.first(count), own.second.first(count)};
         }
-        store(first + i, load(first + i) + totals.first);
-        store(second + i, load(second + i) + totals.second);
+        first[line] += add_lanes((a.first + b.first + (c.first + d.first)).raw);
+        second[line] += add_lanes((a.second + b.second + (c.second + d.second)).raw);
       }
     }
+  }
+
+  template <bool kAlongLines, class Terms>
+    requires(!kAlongLines)
+  [[gnu::noinline]] void add_up(A* first, A* second, Terms terms) const {
+    const int64_t lines = lines_, pitch = pitch_;
+    const auto add = [=](int64_t i, const TwoTerms<A>& totals) {
+      store(first + i, load(first + i) + totals.first);
+      store(second + i, load(second + i) + totals.second);
+    };
+    int64_t i = 0;
+    for (; i + 2 * kLanes<A> <= pitch; i += 2 * kLanes<A>) {
+      TwoTerms<A> a{0, 0}, b = a;
+      for (int64_t line = 0; line < lines; ++line) {
+        a += terms(Place{line, i});
+        b += terms(Place{line, i + kLanes<A>});
+      }
+      add(i, a);
+      add(i + kLanes<A>, b);
+    }
+    if (i == pitch) return;
+    TwoTerms<A> last{0, 0};
+    for (int64_t line = 0; line < lines; ++line) last += terms(Place{line, i});
+    add(i, last);
   }
 
   const Problem& call_;
   int64_t most_rows_, first_ = 0, rows_ = 0, lines_ = 0, length_ = 0, pitch_ = 0;
 };
+
+/// These work in buffers. The second takes the gradient back through the activation.
+template <class A>
+void activate(const Problem& call, int64_t size, A* z) {
+  with_norm_activation(call.activation, Vector<A>(static_cast<A>(call.negative_slope)),
+                       [=](auto function) {
+                         for (int64_t i = 0; i < size; i += kLanes<A>)
+                           store(z + i, function.value(load(z + i)));
+                       });
+}
+
+template <class A>
+void through_activation(const Problem& call, int64_t size, const A* z, A* grad) {
+  with_norm_activation(call.activation, Vector<A>(static_cast<A>(call.negative_slope)),
+                       [=](auto function) {
+                         for (int64_t i = 0; i < size; i += kLanes<A>)
+                           store(grad + i, function.chain(load(z + i), load(grad + i)));
+                       });
+}
 
 }  // namespace ridgeline::row_norm::RIDGELINE_ISA
