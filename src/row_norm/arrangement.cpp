@@ -54,7 +54,6 @@ bool Arrangement::serves(const Tensor& tensor) const {
 
 void Arrangement::stage(Tensor& tensor, WorkspaceLayout& workspace) const {
   const int64_t elements = element_count(*tensor.sizes);
-  if (elements == 0) return;
   AxisOrder order = row_axes_;
   auto place = order.end();
   while (is_across(tensor) && place != order.begin() &&
@@ -160,7 +159,7 @@ void Arrangement::copy_in(const Context& context) {
     if (!tensor.is_staged()) continue;
     Matrix& matrix = *tensor.matrix;
     tensor.original = std::exchange(matrix.data, in_workspace(context, tensor.offset));
-    if (tensor.written) continue;
+    if (tensor.written || element_count(*tensor.sizes) == 0) continue;
     copy({tensor.original, matrix.dtype, *tensor.sizes, *tensor.strides, device_},
          {matrix.data, matrix.dtype, *tensor.sizes, tensor.dense_strides, device_}, context);
   }
@@ -168,7 +167,7 @@ void Arrangement::copy_in(const Context& context) {
 
 void Arrangement::copy_out(const Context& context) const {
   for (const Tensor& tensor : tensors_) {
-    if (!tensor.is_staged() || !tensor.written) continue;
+    if (!tensor.is_staged() || !tensor.written || element_count(*tensor.sizes) == 0) continue;
     const Matrix& matrix = *tensor.matrix;
     copy({matrix.data, matrix.dtype, *tensor.sizes, tensor.dense_strides, device_},
          {tensor.original, matrix.dtype, *tensor.sizes, *tensor.strides, device_}, context);

@@ -40,9 +40,13 @@ bool takes_packs(const Problem& call) {
   return call.packed && (call.across ? int64_t{call.inner} : call.width) < 1 << 28;
 }
 
+int64_t units_of_row(const Problem& call) {
+  return ceil_div(call.width, call.input.dtype == DType::float64 ? kUnitOfDoubles : kUnit);
+}
+
 /// Gives a row as few threads as can hold it, or more if the card would otherwise be idle.
 void share_rows(Plan& plan, const Problem& call, const Gpu& gpu, int held, int least_threads) {
-  const int64_t units = call.width / (plan.packed ? kUnit : 1);
+  const int64_t units = units_of_row(call);
   const int64_t to_fill = int64_t{gpu.multiprocessors} * kBusyThreads / call.rows;
   // Across rows, a warp's neighbouring threads take neighbouring rows.
   const int neighbours = call.across ? power_of_two(call.inner, cuda::kWarp) : 1;
@@ -125,8 +129,7 @@ std::optional<Plan> backward_by_rows(Plan plan, const BackwardCall& call, const 
 std::optional<Plan> backward_across(Plan plan, const BackwardCall& call, const Gpu& gpu) {
   if (call.grad_sum || call.grad_add) return {};
   const int64_t tiles = share_across(plan, call, kAcrossBackward);
-  const int64_t unit_bytes =
-      (slots_of(call.input) + grad_slots(call)) * kPackBytes + call.sums * sizeof(float);
+  const int64_t unit_bytes = int64_t{across_backward_slots(call)} * kPackBytes;
   const int threads = plan.grid.threads;
   const int64_t blocks =
       reserve_shared(plan, gpu, unit_bytes * threads * plan.units + across_extra_bytes(plan, call));
@@ -140,7 +143,7 @@ Plan backward_split(Plan plan, const BackwardCall& call, const Gpu& gpu) {
   plan.packed &= !call.across;
   share_rows(plan, call, gpu, kHeld, kForwardThreads);
 
-  const int64_t units = call.width / (plan.packed ? kUnit : 1);
+  const int64_t units = units_of_row(call);
   const int neighbours = power_of_two(call.across ? int64_t{call.inner} : units, cuda::kWarp);
   const int lanes = call.across ? neighbours : kColumnThreads / neighbours;
   plan.column_lanes = {call.across ? 0 : log2_above(neighbours), log2_above(lanes)};
@@ -167,7 +170,7 @@ Plan make_plan(const ForwardCall& call, const Gpu& gpu) {
     }
   }
   plan.packed &= !call.across;
-  share_rows(plan, call, gpu, kHeld, kForwardThreads);
+  share_rows(plan, call, gpu, plan.packed ? kHeld : kHeldScattered, kForwardThreads);
   return plan;
 }
 

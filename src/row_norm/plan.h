@@ -1,7 +1,6 @@
 // Which GPU kernel takes a call, and how its work is divided among threads.
 //
-// A *unit* is what a thread moves at once: eight neighbouring values, or one if the problem is not
-// packed.
+// A *unit* is what a thread moves at once: eight values, or two of float64.
 #pragma once
 
 #include "core/gpu.h"
@@ -10,11 +9,11 @@
 
 namespace ridgeline::row_norm {
 
-inline constexpr int kUnit = 8;
+inline constexpr int kUnit = 8, kUnitOfDoubles = 2;
 inline constexpr int kMostThreads = 512, kColumnThreads = 256;
 /// Units of a row that a thread keeps in registers. An input bias leaves backward room for one
 /// less.
-inline constexpr int kHeld = 4;
+inline constexpr int kHeld = 4, kHeldScattered = 2;
 
 constexpr int held_units(bool biased) { return biased ? kHeld - 1 : kHeld; }
 inline bool is_biased(const BackwardCall& call) { return call.input_bias || call.grad_input_bias; }
@@ -27,6 +26,11 @@ RIDGELINE_INLINE int slots_of(const Matrix& matrix) {
 /// The gradient's slots are reused for the one before the activation, which is kept in float32.
 RIDGELINE_INLINE int grad_slots(const BackwardCall& call) {
   return call.activation == Activation::none ? slots_of(call.grad_output) : 2;
+}
+
+/// The last has the sums over rows.
+RIDGELINE_INLINE int across_backward_slots(const BackwardCall& call) {
+  return slots_of(call.input) + grad_slots(call) + 1;
 }
 
 /// Where backward by rows has things in shared memory, in slots. See cuda/backward.cuh.

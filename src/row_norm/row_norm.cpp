@@ -81,7 +81,7 @@ class Prepared {
     const std::string plan =
         check_.device.type == DeviceType::cpu
             ? concat(call_.across ? "across" : "rows", " isa=", cpu::name_of(isa_))
-            : concat(name_of(plan_.strategy), " unit=", plan_.packed ? kUnit : 1,
+            : concat(name_of(plan_.strategy), plan_.packed ? " packed" : " scattered",
                      " blocks=", plan_.grid.blocks, " threads=", plan_.grid.threads);
     return concat(input_.sizes, " ", input_.dtype, " ", check_.device, " plan=", plan,
                   " copies=", tensors_.copies());

@@ -1,5 +1,6 @@
 #include "chain.h"
 
+#include "direct.h"
 #include "formula.h"
 #include "layer.h"
 #include "pending.h"
@@ -360,7 +361,11 @@ Ref settle(PyObject* /*self*/, Arguments arguments) {
 
 Ref share(PyObject* self, Arguments arguments) {
   Ref value = Ref::to(arguments[2]);
-  if (!is_sum(value)) return settle(self, arguments);
+  const auto term = [&](Field field) { return Ref::to(field_of(value, field)); };
+  if (!is_sum(value) || (arguments[3] != Py_True &&
+                         needs_grad(std::array{term(Field::input), term(Field::residual)}))) {
+    return settle(self, arguments);
+  }
   set_field(value, Field::shared, Py_True);
   return value;
 }

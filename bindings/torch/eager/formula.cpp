@@ -95,6 +95,9 @@ PyObject* known_formula(const Module& norm, PyObject* input) {
       norm.own("_ridgeline_was_in_mode"_name) != nullptr || is_tracing_before_dispatch()) {
     return nullptr;
   }
+  if (aoti_torch_grad_mode_is_enabled() &&
+      python::call_method(input, "is_inference"_name).get() == Py_True)
+    return nullptr;
   const Borrowed x(input);
   const auto dtype = x->dtype();
   const auto device = x->device();
@@ -140,7 +143,10 @@ bool surely_takes_before(const FormulaFacts& facts, const Ref& work) {
 bool casts_input(PyObject* callee) {
   if (callee == nullptr || !is_module(callee)) return false;
   const Rule rule = rule_of(callee);
-  if (rule->role == Role::convolution || rule->owner == names().linear.get()) return true;
+  if (rule->role == Role::convolution || rule->owner == names().linear.get()) {
+    PyObject* weight = Module(callee).stored("weight"_name);
+    return weight != nullptr && is_plain_tensor(weight);
+  }
   if (!runs_own_forward(Module(callee))) return false;
   const Ref name = python::call_method(python_side().readers, "sole_reader"_name,
                                        get(python::type_of(callee), "forward"_name));

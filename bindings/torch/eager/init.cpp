@@ -25,7 +25,7 @@ PyMODINIT_FUNC PyInit_eager() try {
                                     function<chain::call_with, 6>("call_with"),
                                     function<chain::call_tensor_method, 5>("call_method"),
                                     function<chain::multiply, 4>("multiply"),
-                                    function<chain::share, 3>("share"),
+                                    function<chain::share, 4>("share"),
                                     function<chain::add, 5>("add"),
                                     function<chain::settle, 3>("settle"),
                                     function<chain::flush, 2>("flush"),

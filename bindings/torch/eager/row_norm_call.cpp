@@ -140,6 +140,11 @@ Ref save(PyObject* /*self*/, Arguments arguments) {
     operands[kInput] = sum;
     operands[kAdd] = python::none();
   }
+  if (done.options.norm.activation == Activation::none && operands[kScale].get() != Py_None &&
+      operands[kShift].get() != Py_None &&
+      python::equal(dtype_code_of(operands[kScale]), dtype_code_of(operands[kShift]))) {
+    operands[kShift] = operands[kScale];
+  }
   python::set(ctx, "options"_name, from_options(done.options));
   python::set(ctx, "term_dtypes"_name, term_dtypes);
   save_for_backward(

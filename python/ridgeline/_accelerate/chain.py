@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ridgeline._accelerate import formulas, fusions, norms, pending, readers, rules
@@ -25,6 +26,7 @@ from ridgeline._activation import Activation
 from ridgeline._norm import sync
 from ridgeline._torch import internals, native
 from ridgeline._torch.errors import is_dense
+from ridgeline._torch.modes import needs_grad
 from ridgeline._weight_norm.forms import Hook
 
 WAITING = "_ridgeline_waiting"
@@ -85,9 +87,10 @@ def settle(waiting: Waiting, place: str, value: Any) -> Any:
     return result_of(waiting, value, (place, pending.NEEDED, ""))
 
 
-def share(waiting: Waiting, place: str, value: Any) -> Any:
-    """For a variable that will be read again."""
-    if pending.is_sum(value):
+def share(waiting: Waiting, place: str, value: Any, only_added: bool) -> Any:
+    """For a variable that will be read again, with `only_added` as nothing but a term of a sum."""
+    # Autograd sees a fused sum beside its norm, not before it. Code that got hold of it could tell.
+    if pending.is_sum(value) and (only_added or not needs_grad((value.input, value.residual))):
         value.shared = True
         return value
     return settle(waiting, place, value)
@@ -164,6 +167,16 @@ def call(
 ) -> Any:
     """In place of `f(g(value))`, with `callees` in that order."""
     return call_each(waiting, place, callees[::-1], value, owner, then)
+
+
+def call_before_write(
+    waiting: Waiting, place: str, callees: Sequence[Any], value: Any, owner: Any, then: Following
+) -> Any:
+    """The same where `value` is later written to. Unlike ours, a plain norm may not save it."""
+    if torch.is_grad_enabled() and rule_of(callees[-1]).role == rules.FORMULA:
+        value = leave(waiting, place, value)
+        value = value.clone() if isinstance(value, Tensor) else value
+    return call(waiting, place, callees, value, owner, then)
 
 
 def call_each(
@@ -386,6 +399,7 @@ def add(waiting: Waiting, place: str, left: Any, right: Any, in_place: bool) -> 
         alike = (
             isinstance(left, Tensor) and is_dense(left) and left.stride() == right.input.stride()
         )
+        alike = alike and not (right.formula and right.formula.options.contiguous)
         if alike and pending.absorb(waiting, right, left):
             return right
     left = result_of(waiting, left, unlike)

@@ -63,6 +63,10 @@ class Expressions:
         """The variables that may hold pending work."""
         self.last_reads: Collection[str] = ()
         """Those whose value the present statement reads once, and for the last time."""
+        self.only_added: Collection[ast.Name] = ()
+        """The reads in the present statement whose value all its other readers only add."""
+        self.written: Collection[str] = ()
+        """The variables whose present value may later be written in place."""
         self.changed = False
 
     def runtime(self, name: str, where: Any, *arguments: ast.expr) -> ast.expr:
@@ -124,7 +128,7 @@ class Expressions:
         if not self.is_lazy(node):
             return self.careful(node)
         if isinstance(node, ast.Name):
-            return self.runtime("share", node, node)
+            return self.runtime("share", node, node, ast.Constant(node in self.only_added))
         self.changed = True
         if receiver := self.receiver(node):
             if node.func.attr in AXIS_METHODS and not then:  # nothing would be gained
@@ -156,7 +160,8 @@ class Expressions:
         names = tuple(self.child_name(each) for each in callees[::-1] if self.may_be_child(each))
         found = [each if _root(each) == RUNTIME else self._callee(each) for each in callees]
         input = self.lazy(inner, names + then)
-        return self.runtime("call", node, _tuple(found), input, *self.following(then))
+        function = "call_before_write" if getattr(inner, "id", None) in self.written else "call"
+        return self.runtime(function, node, _tuple(found), input, *self.following(then))
 
     def careful(self, node: Any) -> ast.expr:
         if self.is_lazy(node):

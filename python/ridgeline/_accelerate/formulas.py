@@ -33,6 +33,8 @@ from ridgeline._torch.modes import (
 FORMULAS = "_ridgeline_formulas"
 """The attribute of such a module that holds them, by `_key`."""
 
+_PACK = 8
+"""The GPU's fast kernels want a width that is a multiple of this."""
 _LIKELY_RANKS = (3, 4, 5, 2)
 
 
@@ -72,6 +74,9 @@ def _recognise(tracer: Tracer, dtype: torch.dtype, rank: int) -> dict[str, Any]:
     dtypes = {dtype, result.dtype, *(tracer.reads[name].dtype for name in found.names if name)}
     if not dtypes <= set(FLOATS) or (torch.float64 in dtypes and len(dtypes) > 1):
         raise UntraceableError("mixes float64 with other dtypes")
+
+    if min(dtype.itemsize, result.dtype.itemsize) > 2 and tracer.setting.casts_to_16_bits:
+        raise UntraceableError("rounds to 16 bits on the way")
 
     min_deviation = 0.0
     if found.least_length is not None:
@@ -158,6 +163,7 @@ def _is_for_pytorch(module: nn.Module, input: Any) -> bool:
         or not is_dense(input)
         or input.dtype not in FLOATS
         or input.numel() == 0
+        or (torch.is_grad_enabled() and input.is_inference())
     )
 
 
@@ -177,6 +183,12 @@ def formula_for(module: nn.Module, input: Any) -> Formula | None:
         formula = known[key] = trace(
             module, input.dtype, input.dim(), device if autocasts else None
         )
+        if (
+            input.is_cuda
+            and vars(module).get(rules.LARGE_ONLY)
+            and math.prod(formula.sizes or ()) % _PACK
+        ):
+            formula.obstacle = formula.obstacle or "PyTorch's op is faster at this width"
     if formula.obstacle is not None:
         return None
     options = formula.options
@@ -190,9 +202,12 @@ def formula_for(module: nn.Module, input: Any) -> Formula | None:
     ):
         return None
     tensors = [stored(module, name) for name in formula.names if name is not None]
-    fits = (
-        formula.sizes in (None, input.shape[first : first + count])
-        and all(tensor.device == input.device for tensor in tensors)
-        and not (options.kind == FROZEN and needs_grad(tensors))
+    # A subclass would wrap the result in a view, which autograd lets no one write to.
+    if options.kind == FROZEN and (
+        type(input) not in (Tensor, nn.Parameter) or needs_grad(tensors)
+    ):
+        return None
+    fits = formula.sizes in (None, input.shape[first : first + count]) and all(
+        tensor.device == input.device for tensor in tensors
     )
     return formula if fits else None

@@ -101,6 +101,10 @@ def take_activation(work: Work, activation: Activation) -> bool:
     known = activation.code in GATES or work.formula.options.kind != FROZEN
     if work.activation is not None or activation.slope is not None or not known:
         return False
+    # Backward would need the shift, and one as large as the input may yet be written to.
+    is_large = work.shift is not None and work.shift.shape == work.input.shape
+    if is_large and torch.is_grad_enabled():
+        return False
     work.activation = activation
     return True
 

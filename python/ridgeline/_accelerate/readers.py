@@ -8,7 +8,7 @@ import functools
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ridgeline._accelerate import rules
 from ridgeline._accelerate.locate import SEE_VARIABLES, locate
@@ -20,7 +20,7 @@ _WITHOUT_DTYPE = ("device", "dim", "ndim", "shape", "size")
 def casts_input(callee: Any) -> bool:
     rule = rules.rule_of(callee)
     if rule.role == rules.CONVOLUTION or rule.owner is nn.Linear:
-        return True
+        return type(stored(callee, "weight")) in (Tensor, nn.Parameter)  # a subclass may not cast
     if not rules.is_module(callee) or not rules.runs_own_forward(callee):
         return False
     name = sole_reader(type(callee).forward)

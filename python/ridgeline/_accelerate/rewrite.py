@@ -30,6 +30,15 @@ def _assignment(node: ast.AST) -> tuple[str, ast.expr] | None:
     return None
 
 
+def _written_in_place(node: ast.AST) -> str | None:
+    match node:
+        case ast.AugAssign(ast.Name(name)) | ast.Subscript(ast.Name(name), _, ast.Store()):
+            return name
+        case ast.Call(ast.Attribute(ast.Name(name), method)) if method.endswith("_"):
+            return name
+    return None
+
+
 def _start(node: Any) -> tuple[int, int]:
     return node.lineno, node.col_offset
 
@@ -63,11 +72,15 @@ class Rewriter:
         self.names = [node for node in nodes if isinstance(node, ast.Name)]
         self.statements = sorted((n for n in nodes if isinstance(n, ast.stmt)), key=_start)
         self.in_loop = self.in_with = False
+        sums = [n for n in nodes if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Add)]
+        self.terms = {term for each in sums for term in (each.left, each.right)}
+        self.writes = [(name, node) for node in nodes if (name := _written_in_place(node))]
 
         # A closure could read its variables at any time.
         hidden = {name for n in nodes if isinstance(n, OWN_SCOPES) for name in names_in(n)}
         eligible = variables - hidden - {*code.co_cellvars, code.co_varnames[0]}
         assignments = [found for node in nodes if (found := _assignment(node))]
+        self.aliases = [(name, n.id) for name, n in assignments if isinstance(n, ast.Name)]
         holders, is_lazy = self.expressions.holders, self.expressions.is_lazy
         while more := {name for name, value in assignments if is_lazy(value)} & eligible - holders:
             holders |= more
@@ -78,6 +91,7 @@ class Rewriter:
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
         rewrite = self.expressions
         rewrite.last_reads = ()
+        rewrite.only_added, rewrite.written = self._only_added(node), self._written(node)
         if (assignment := _assignment(node)) is not None:
             name, value = assignment
             self._find_last_reads(node, value, [name])
@@ -221,6 +235,35 @@ class Rewriter:
             if reads.count(name) == 1
             and (name in ending or not (self.in_loop or name in later or name in targets))
         }
+
+    def _only_added(self, node: ast.stmt) -> list[ast.Name]:
+        loads = [name for name in self.names if isinstance(name.ctx, ast.Load)]
+        exposed = [name for name in loads if name not in self.terms]
+        exposed += [name for name in self.names if name.id in self._written(node)]
+        target, value = _assignment(node) or (None, None)
+        if isinstance(value, ast.Name):  # the variable's own later reads answer for themselves
+            return [] if any(name.id == target for name in exposed) else [value]
+
+        def may_see(other: ast.Name, read: ast.Name) -> bool:
+            is_later = self.in_loop or _start(other) >= _end(node)
+            is_beside = _start(node) <= _start(other) < _end(node)
+            return (
+                other.id == read.id
+                and other is not read
+                and (is_beside or (is_later and read.id != target))
+            )
+
+        own = [name for name in loads if _start(node) <= _start(name) < _end(node)]
+        return [
+            read
+            for read in own
+            if read in self.terms or not any(may_see(other, read) for other in exposed)
+        ]
+
+    def _written(self, node: ast.stmt) -> set[str]:
+        later = {name for name, at in self.writes if self.in_loop or _end(at) >= _end(node)}
+        rebound = (_assignment(node) or (None,))[0]
+        return later - {rebound} | {original for alias, original in self.aliases if alias in later}
 
     def _following(self, name: str, node: ast.stmt) -> Following:
         """The layers that the next statements pass this variable to, whichever branches run."""

@@ -50,6 +50,7 @@ class Setting:
     """The input's axes that a parameter or a `normalized_shape` has met, with their sizes."""
     has_single_op: bool = False
     """Whether one of PyTorch's functions does the whole norm."""
+    casts_to_16_bits: bool = False
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -147,7 +148,7 @@ class Value:
         return self._with(expression=algebra.mean(self.expression, axes), reduced=True)
 
     def var(self, dim: Any, unbiased: bool = True, keepdim: bool = False, **rest: int) -> "Value":
-        if rest.pop("correction", unbiased) or rest:
+        if rest.pop("correction", unbiased) != 0 or rest:
             raise UntraceableError("takes an unbiased variance")
         distance = self.sub(self.mean(dim, keepdim))
         return distance.mul(distance).mean(dim, keepdim)
@@ -156,6 +157,7 @@ class Value:
         dtype = dtype.dtype if isinstance(dtype, Value) else dtype
         if dtype not in FLOATS:
             raise UntraceableError(f"converts a tensor to {dtype}")
+        self.setting.casts_to_16_bits |= dtype.itemsize == 2 < self.dtype.itemsize
         return self._with(dtype=dtype)
 
     type = type_as = to

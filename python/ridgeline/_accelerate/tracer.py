@@ -120,7 +120,7 @@ class Tracer:
                 )
         elif _is_constant(value) or (type(value) is list and _is_constant(tuple(value))):
             self.reads[name] = value[:] if type(value) is list else value
-            return value[:] if type(value) is list else value
+            return tuple(value) if type(value) is list else value  # a write must not pass unseen
         elif value is not MISSING:  # FSDP's parameters are plain only during a call
             self.reads[name] = MISSING
         raise UntraceableError(f"reads {name}, which is no plain setting, parameter or buffer")

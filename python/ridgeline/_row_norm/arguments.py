@@ -1,5 +1,6 @@
 """Takes the arguments of `functional.layer_norm` and `rms_norm` to those of the op."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -93,7 +94,7 @@ def normalise(
     dtype = _out_dtype(op, kind, operands, out_dtype)
     eps = default_eps(input.dtype) if eps is None else eps
     for name, number in (("eps", eps), ("weight_offset", weight_offset)):
-        if not isinstance(number, (float, int)):
+        if not isinstance(number, (float, int, numbers.Real)):
             raise TypeError(f"{op}: {name} must be a number, got {type(number).__name__}")
     is_sequence = isinstance(normalized_shape, (tuple, list))
     shape: Any = tuple(normalized_shape) if is_sequence else (normalized_shape,)  # type: ignore[arg-type]
@@ -105,8 +106,8 @@ def normalise(
         kind,
         _first_axis(op, input, shape, dim),
         len(shape),
-        eps,
-        weight_offset=weight_offset,
+        float(eps),
+        weight_offset=float(weight_offset),
         activation=activation_code(activation),
         out_dtype=FLOATS.index(computed),
         returns_sum=bool(return_sum),

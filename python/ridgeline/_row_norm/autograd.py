@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ridgeline._activation import NONE
 from ridgeline._row_norm import plain
 from ridgeline._row_norm.options import (
     FLOATS,
@@ -41,6 +42,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
         last = operands.input if operands.add is None else operands.add
         ctx.term_dtypes = (FLOATS.index(operands.input.dtype), FLOATS.index(last.dtype))
         operands = operands._replace(input=sums[0], add=None)
+    # Only an activation needs the shift's values, so the scale may stand in for its shape.
+    scale, shift = operands.scale, operands.shift
+    alike = scale is not None and shift is not None and scale.dtype == shift.dtype
+    if alike and Options(*options).activation == NONE:
+        operands = operands._replace(shift=scale)
     ctx.save_for_backward(*operands, statistics)
 
 

@@ -25,41 +25,90 @@ struct Values {
   }
 };
 
-/// One value at a time, with any stride and any mix of dtypes.
+/// Values one at a time, with any stride, alignment and mix of dtypes. Those of a unit lie `units`
+/// apart, so that neighbouring threads access neighbouring columns.
 template <class Wide>
-struct Singles {
-  using A = Wide;
-  using Unit = Values<A, 1>;
-  using Raw = A;
-  using Index = int64_t;
-  static constexpr int kCount = 1;
+struct Scattered {
+  static constexpr int kCount = sizeof(Wide) == 8 ? kUnitOfDoubles : kUnit;
   static constexpr bool kMixed = true;
+  using A = Wide;
+  using Unit = Values<A, kCount>;
+  using Raw = Unit;  // 16-bit values are in the low bits
+  using Index = int64_t;
 
-  Index units;
+  explicit Scattered(int64_t width) : units(ceil_div(width, kCount)), width(width) {}
 
-  __device__ __forceinline__ int64_t column(Index unit, int /*i*/) const { return unit; }
+  Index units, width;
+
+  __device__ __forceinline__ int64_t column(Index unit, int i) const { return unit + i * units; }
+  __device__ __forceinline__ bool has(Index unit, int i) const { return column(unit, i) < width; }
 
   template <Reuse>
   __device__ __forceinline__ Raw fetch(const Table& line, Index unit) const {
-    return line.get<A>(0, unit);
+    Raw raw{};
+    if (is_wide(line.dtype)) {
+      for_each<A>(line, unit, [&](int i, const A* value) { raw[i] = *value; });
+    } else if constexpr (sizeof(A) == 4) {
+      for_each<std::uint16_t>(line, unit,
+                              [&](int i, const auto* bits) { raw[i] = __uint_as_float(*bits); });
+    }
+    return raw;
   }
-  static __device__ __forceinline__ Unit widen(Raw raw, DType /*dtype*/) { return {raw}; }
+
+  static __device__ __forceinline__ Unit widen(Raw raw, DType dtype) {
+    with_short(dtype, [&]<class Short>(Short) {
+      Unit::each([&](int i) {
+        raw[i] = ridgeline::widen(Short{static_cast<std::uint16_t>(__float_as_uint(raw[i]))});
+      });
+    });
+    return raw;
+  }
 
   template <class Visit>
   __device__ __forceinline__ void with_loader(const Table& line, const Visit& visit) const {
     visit([&](Index unit) { return load(line, unit); });
   }
   __device__ __forceinline__ Unit load(const Table& line, Index unit) const {
-    return {line.get<A>(0, unit)};
+    return widen(fetch<Reuse::again>(line, unit), line.dtype);
   }
+
   __device__ __forceinline__ void store(const Table& line, Index unit, const Unit& values) const {
-    line.set(0, unit, values[0]);
+    if (is_wide(line.dtype)) for_each<A>(line, unit, [&](int i, A* value) { *value = values[i]; });
+    with_short(line.dtype, [&]<class Short>(Short) {
+      for_each<Short>(line, unit, [&](int i, Short* value) { *value = narrow<Short>(values[i]); });
+    });
   }
 
   static __device__ __forceinline__ Unit rounded(Unit values, DType dtype) {
-    if (dtype == DType::float16) values[0] = ridgeline::widen(narrow<Half>(values[0]));
-    if (dtype == DType::bfloat16) values[0] = ridgeline::widen(narrow<BFloat16>(values[0]));
+    with_short(dtype, [&]<class Short>(Short) {
+      Unit::each([&](int i) { values[i] = ridgeline::widen(narrow<Short>(values[i])); });
+    });
     return values;
+  }
+
+ private:
+  static __device__ __forceinline__ bool is_wide(DType dtype) {
+    return sizeof(A) == 8 || dtype == DType::float32;
+  }
+
+  template <class Visit>
+  static __device__ __forceinline__ void with_short(DType dtype, const Visit& visit) {
+    if constexpr (sizeof(A) == 4) {
+      if (dtype == DType::float16) visit(Half{});
+      if (dtype == DType::bfloat16) visit(BFloat16{});
+    }
+  }
+
+  /// Calls `visit(i, address)` for the values that the unit has.
+  template <class T, class Visit>
+  __device__ __forceinline__ void for_each(const Table& line, Index unit,
+                                           const Visit& visit) const {
+    T* value = static_cast<T*>(line.data) + unit * line.column_stride;
+    const int64_t step = units * line.column_stride;
+    Unit::each([&](int i) {
+      if (has(unit, i)) visit(i, value);
+      value += step;
+    });
   }
 };
 
@@ -94,6 +143,8 @@ struct Packs {
   __device__ __forceinline__ int column(int unit, int i) const {
     return 4 * four(unit, i / 4) + i % 4;
   }
+
+  static __device__ __forceinline__ bool has(int /*unit*/, int /*i*/) { return true; }
 
   static __device__ __forceinline__ bool is_wide(DType large) {
     return kMixed && large == DType::float32;

@@ -25,14 +25,12 @@ class AcrossTile {
     first_tile = blockIdx.x % static_cast<unsigned>(plan.chunks);
   }
 
-  /// Returns whether this thread has rows in that tile of the segment.
-  __device__ __forceinline__ bool move_to(int64_t tile) {
+  /// A thread whose rows are past the segment's end has no columns.
+  __device__ __forceinline__ void move_to(int64_t tile) {
     const int64_t own = tile * lane.groups + lane.group, run = own * kUnit / call_.inner;
     unit_ = static_cast<int>(own - run * packs_.units);
     run_ = segment_ * call_.segment_rows + run * call_.inner;
-    const bool inside = own * kUnit < call_.segment_rows;
-    width_ = inside ? static_cast<int>(call_.width) : 0;
-    return inside;
+    width_ = own * kUnit < call_.segment_rows ? static_cast<int>(call_.width) : 0;
   }
 
   __device__ __forceinline__ void fill_columns() const {
@@ -44,10 +42,15 @@ class AcrossTile {
     __syncthreads();
   }
 
+  /// The first for its `k`th column.
+  __device__ __forceinline__ uint4* slots_of_thread(int thread, int k) const {
+    return reinterpret_cast<uint4*>(cuda::aligned_shared_memory()) + k * slots_ * pitch() + thread;
+  }
+
   /// Calls `visit(slot, column)` for this thread's columns.
   template <class Visit>
   __device__ __forceinline__ void for_each_column(const Visit& visit) const {
-    uint4* slot = reinterpret_cast<uint4*>(cuda::aligned_shared_memory()) + threadIdx.x;
+    uint4* slot = slots_of_thread(threadIdx.x, 0);
 #pragma unroll 1
     for (int column = lane.index; column < width_; column += lane.count) {
       visit(slot, column);
@@ -55,12 +58,11 @@ class AcrossTile {
     }
   }
 
-  /// Starts to copy the matrix into the slots from `first_slot` on.
-  __device__ __forceinline__ void stage(const Matrix& matrix, int first_slot) const {
+  /// Starts to copy the matrix into the slots at this distance from the first.
+  __device__ __forceinline__ void stage(const Matrix& matrix, int distance) const {
     Walk walk = start(matrix);
-    for_each_column([&](uint4* slot, int) {
-      packs_.stage(slot + first_slot * pitch(), pitch(), walk.next(), unit_);
-    });
+    for_each_column(
+        [&](uint4* slot, int) { packs_.stage(slot + distance, pitch(), walk.next(), unit_); });
   }
 
   /// Stores `compute(slot, column)`, if the matrix is present.
@@ -98,13 +100,11 @@ class AcrossTile {
     __syncthreads();
   }
 
-  // After the slots, shared memory holds the columns' parameters, room for sums, and the caller's.
+  // After the slots, shared memory holds the columns' parameters, and room for sums.
   __device__ __forceinline__ int pitch() const { return static_cast<int>(blockDim.x); }
   __device__ __forceinline__ Column* columns() const {
-    return reinterpret_cast<Column*>(cuda::aligned_shared_memory()) +
-           plan_.units * slots_ * pitch();
+    return reinterpret_cast<Column*>(slots_of_thread(0, plan_.units));
   }
-  __device__ __forceinline__ float* rest() const { return exchange() + kUnit * pitch(); }
 
   Lane lane;
   int64_t first_tile;
@@ -190,94 +190,129 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   });
 }
 
-/// A block takes every so many tiles of a segment. A thread keeps its own sums over rows in shared
-/// memory, as [sum][unit][thread].
+/// A block takes every so many tiles of a segment. A unit's slots hold the input, the gradient, and
+/// this thread's sums over rows for that column.
 template <class Access>
-__global__ void __launch_bounds__(kMostThreads, 1)
-    differentiate_across(const __grid_constant__ BackwardCall call,
-                         const __grid_constant__ Access packs, const __grid_constant__ Plan plan) {
+class BackwardAcross {
+ public:
   using Unit = Eight;
-  const int grad_slot = slots_of(call.input);
-  AcrossTile tile(call, packs, plan, grad_slot + grad_slots(call));
-  const int pitch = tile.pitch(), totals_pitch = plan.units * pitch;
-  for (int i = threadIdx.x; i < call.sums * totals_pitch; i += pitch) tile.rest()[i] = 0;
-  const auto add_to_total = [&](int sum, int column, float term) {
-    const int k = column >> plan.lanes.bits;
-    if (sum < call.sums) tile.rest()[sum * totals_pitch + k * pitch + threadIdx.x] += term;
-  };
-  prefetch_parameters(call);
-  cuda::wait_for_previous_kernel();
-  cuda::allow_next_kernel();
-  tile.fill_columns();
+  using Totals = Values<float, 4>;
 
-  const bool wide_grad = Access::is_wide(call.grad_output.dtype);
-  const bool activates = call.activation != Activation::none;
-  for (int64_t number = tile.first_tile; number * tile.lane.groups * kUnit < call.segment_rows;
-       number += plan.chunks) {
-    tile.move_to(number);
-    tile.stage(call.input, 0);
-    tile.stage(call.grad_output, grad_slot);
+  __device__ __forceinline__ BackwardAcross(const BackwardCall& call, const Access& packs,
+                                            const Plan& plan)
+      : call_(call),
+        plan_(plan),
+        tile_(call, packs, plan, across_backward_slots(call)),
+        grads_(slots_of(call.input) * tile_.pitch()),
+        totals_(grads_ + grad_slots(call) * tile_.pitch()) {}
+
+  __device__ __forceinline__ void run() {
+    for (int k = 0; k < plan_.units; ++k) tile_.slots_of_thread(threadIdx.x, k)[totals_] = {};
+    tile_.fill_columns();
+    for (int64_t number = tile_.first_tile; number * tile_.lane.groups * kUnit < call_.segment_rows;
+         number += plan_.chunks) {
+      tile_.move_to(number);
+      load();
+      Unit dy_y{}, dy{};
+      with_norm_activation(call_.activation, static_cast<float>(call_.negative_slope),
+                           [&](auto function) { add_up(function, dy_y, dy); });
+      tile_.sum_over_columns(dy_y);
+      if (call_.centred) tile_.sum_over_columns(dy);
+      write_gradient(dy_y, dy);
+    }
+    write_partials();
+  }
+
+ private:
+  __device__ __forceinline__ void load() {
+    tile_.stage(call_.input, 0);
+    tile_.stage(call_.grad_output, grads_);
     cuda::close_copy_group();
-    const Unit inverse = tile.load_statistic(call.inverse_deviation);
-    Unit offset = tile.load_statistic(call.mean);
-    Unit::each([&](int i) { offset[i] *= -inverse[i]; });
-    const auto normalised = [&](const uint4* slot, int column) {
-      Unit y = tile.input(slot, column);
-      Unit::each([&](int i) { y[i] = y[i] * inverse[i] + offset[i]; });
-      return y;
-    };
+    inverse_ = tile_.load_statistic(call_.inverse_deviation);
+    offset_ = tile_.load_statistic(call_.mean);
+    Unit::each([&](int i) { offset_[i] *= -inverse_[i]; });
     cuda::wait_for_copy_groups(0);
+  }
 
-    Unit dy_y{}, dy{};
-    tile.for_each_column([&](uint4* slot, int column) {
-      const Column own = tile.columns()[column];
+  __device__ __forceinline__ Unit normalised(const uint4* slot, int column) const {
+    Unit y = tile_.input(slot, column);
+    Unit::each([&](int i) { y[i] = y[i] * inverse_[i] + offset_[i]; });
+    return y;
+  }
+
+  template <class Function>
+  __device__ __forceinline__ void add_up(Function function, Unit& dy_y, Unit& dy) const {
+    tile_.for_each_column([&](uint4* slot, int column) {
+      const Column own = tile_.columns()[column];
       const Unit y = normalised(slot, column);
-      Unit dz = Access::read(slot + grad_slot * pitch, pitch, wide_grad);
-      if (activates) {
-        Unit z;
-        Unit::each([&](int i) { z[i] = y[i] * own.gain + own.offset; });
-        through_activation(call, z, dz);
-        write_floats(slot + grad_slot * pitch, pitch, dz);
-      }
-      float dz_y = 0, dz_total = 0;
+      Unit dz =
+          Access::read(slot + grads_, tile_.pitch(), Access::is_wide(call_.grad_output.dtype));
+      auto totals = std::bit_cast<Totals>(slot[totals_]);
       Unit::each([&](int i) {
+        dz[i] = function.chain(y[i] * own.gain + own.offset, dz[i]);
         const float product = dz[i] * y[i];
-        dz_y += product;
-        dz_total += dz[i];
+        totals[kDzY] += product;
+        totals[kDz] += dz[i];
         dy_y[i] += product * own.gain;
         dy[i] += dz[i] * own.gain;
       });
-      add_to_total(kDzY, column, dz_y);
-      add_to_total(kDz, column, dz_total);
+      slot[totals_] = std::bit_cast<uint4>(totals);
+      if (!std::is_same_v<Function, Identity<float>>)
+        write_floats(slot + grads_, tile_.pitch(), dz);
     });
-    tile.sum_over_columns(dy_y);
-    if (call.centred) tile.sum_over_columns(dy);
+  }
 
+  __device__ __forceinline__ void write_gradient(const Unit& dy_y, const Unit& dy) const {
     RowGradient<float> gradients[kUnit];
-    Unit::each([&](int i) { gradients[i] = {call, inverse[i], dy_y[i], dy[i]}; });
-    tile.write(call.grad_input, [&](const uint4* slot, int column) {
-      const float gain = tile.columns()[column].gain;
+    Unit::each([&](int i) { gradients[i] = {call_, inverse_[i], dy_y[i], dy[i]}; });
+    const bool wide = grad_slots(call_) == 2;
+    tile_.write(call_.grad_input, [&](uint4* slot, int column) {
+      const float gain = tile_.columns()[column].gain;
       const Unit y = normalised(slot, column);
-      Unit dx = Access::read(slot + grad_slot * pitch, pitch, wide_grad || activates);
+      Unit dx = Access::read(slot + grads_, tile_.pitch(), wide);
       Unit::each([&](int i) { dx[i] = gradients[i](dx[i] * gain, y[i]); });
-      if (call.sums > kDx) {
-        float total = 0;
-        Unit::each([&](int i) { total += dx[i]; });
-        add_to_total(kDx, column, total);
+      if (call_.sums > kDx) {
+        auto totals = std::bit_cast<Totals>(slot[totals_]);
+        Unit::each([&](int i) { totals[kDx] += dx[i]; });
+        slot[totals_] = std::bit_cast<uint4>(totals);
       }
       return dx;
     });
   }
 
-  __syncthreads();
-  for (int sum = 0; sum < call.sums; ++sum) {
-    for (int column = threadIdx.x; column < call.width; column += pitch) {
-      const float* terms = tile.rest() + sum * totals_pitch + column * tile.lane.groups;
-      float total = 0;
-      for (int group = 0; group < tile.lane.groups; ++group) total += terms[group];
-      call.partial<float>(blockIdx.x, sum)[column] = total;
+  __device__ __forceinline__ void write_partials() const {
+    const Lane& lane = tile_.lane;
+    __syncthreads();
+    for (int column = threadIdx.x; column < call_.width; column += tile_.pitch()) {
+      const uint4* slots =
+          tile_.slots_of_thread(column % lane.count * lane.groups, column / lane.count);
+      Totals all{};
+      for (int group = 0; group < lane.groups; ++group) {
+        const auto own = std::bit_cast<Totals>(slots[totals_ + group]);
+        Totals::each([&](int sum) { all[sum] += own[sum]; });
+      }
+      Totals::each([&](int sum) {
+        if (sum < call_.sums) call_.partial<float>(blockIdx.x, sum)[column] = all[sum];
+      });
     }
   }
+
+  const BackwardCall& call_;
+  const Plan& plan_;
+  AcrossTile<Access> tile_;
+  int grads_, totals_;  // from a unit's first slot
+  Unit inverse_, offset_;
+};
+
+template <class Access>
+__global__ void __launch_bounds__(kMostThreads, 1)
+    differentiate_across(const __grid_constant__ BackwardCall call,
+                         const __grid_constant__ Access packs, const __grid_constant__ Plan plan) {
+  prefetch_parameters(call);
+  BackwardAcross<Access> across(call, packs, plan);
+  cuda::wait_for_previous_kernel();
+  cuda::allow_next_kernel();
+  across.run();
 }
 
 }  // namespace ridgeline::row_norm

@@ -101,7 +101,9 @@ class ForwardRow {
     for_each_held([&](int k) {
       A sum = term(held_[k][0]);
 #pragma unroll
-      for (int i = 1; i < Access::kCount; ++i) sum += term(held_[k][i]);
+      for (int i = 1; i < Access::kCount; ++i) {
+        if (access_.has(own_unit(k), i)) sum += term(held_[k][i]);
+      }
       if (own_unit(k) < access_.units) total += sum;
     });
   }
@@ -177,10 +179,12 @@ class ForwardRow {
   Unit held_[kUnits];
 };
 
-/// Two blocks leave a thread 64 registers. Blackwell's code needs more.
+/// Two blocks leave a thread 64 registers. Turing's and Blackwell's code needs more.
 template <class Access, int kUnits, Form kForm>
-constexpr int kForwardBlocks =
-    Access::kMixed || (kUnits == kHeld && kForm != Form::plain) || cuda::kTarget >= 100 ? 1 : 2;
+constexpr int kForwardBlocks = Access::kMixed || (kUnits == kHeld && kForm != Form::plain) ||
+                                       cuda::kTarget < 80 || cuda::kTarget >= 100
+                                   ? 1
+                                   : 2;
 
 template <class Access, int kUnits, Form kForm>
 __global__ void __launch_bounds__(kMostThreads, kForwardBlocks<Access, kUnits, kForm>)

@@ -75,8 +75,8 @@ void with_packs(const Problem& call, const Plan& plan, const Visit& visit) {
 template <class Visit>
 void with_general_access(const Problem& call, const Plan& plan, const Visit& visit) {
   if (plan.packed) return with_packs_of<true>(call, visit);
-  if (call.input.dtype == DType::float64) return visit(Singles<double>{call.width});
-  visit(Singles<float>{call.width});
+  if (call.input.dtype == DType::float64) return visit(Scattered<double>(call.width));
+  visit(Scattered<float>(call.width));
 }
 
 template <int kUnits, Form kForm, class Access>
@@ -110,9 +110,12 @@ void differentiate(const BackwardCall& call, const Plan& plan, void* row_sums,
 
 void run_on_gpu(const ForwardCall& call, const Plan& plan, int device, void* stream) {
   cuda::Launcher launcher(device, stream, cuda::gpu(device).chains_launches());
+  if (!plan.packed && plan.units <= kHeldScattered && call.input.dtype != DType::float64) {
+    return launch<kHeldScattered, Form::fused>(launcher, call, Scattered<float>(call.width), plan);
+  }
   if (plan.strategy == Strategy::rows && (!plan.packed || plan.units > kHeld)) {
     return with_general_access(call, plan, [&]<class Access>(const Access& access) {
-      launch<Access::kCount == 1 ? kHeld : 2, Form::batched>(launcher, call, access, plan);
+      launch<2, Form::batched>(launcher, call, access, plan);
     });
   }
   with_packs(call, plan, [&]<class Access>(const Access& packs) {

@@ -25,6 +25,7 @@ struct Terms {
       z[i] = y[i] * affine.gain[i] + affine.offset[i];
     });
     through_activation(call, z, dz);
+    // A value that a unit lacks has a gradient of zero, and so adds nothing to a sum.
     Unit::each([&](int i) { dy[i] = dz[i] * affine.gain[i]; });
   }
 
@@ -98,7 +99,7 @@ __device__ __forceinline__ void differentiate_unit(const BackwardCall& call,
 
 /// A group of threads shares a unit of columns, and divides a chunk's rows.
 template <class Access>
-__global__ void __launch_bounds__(kColumnThreads)
+__global__ void __launch_bounds__(kColumnThreads, std::is_same_v<Access, Scattered<float>> ? 1 : 2)
     differentiate_columns(const __grid_constant__ BackwardCall call,
                           const __grid_constant__ Access access, cuda::Lanes lanes,
                           const typename Access::A* row_sums) {
@@ -127,7 +128,9 @@ __global__ void __launch_bounds__(kColumnThreads)
     if (sum >= call.sums) break;
     cuda::sum_lanes(totals[sum].at, lanes, exchange[sum]);
     if (unit >= access.units || lane.index > 0) continue;
-    Unit::each([&](int i) { call.partial<A>(part, sum)[access.column(unit, i)] = totals[sum][i]; });
+    Unit::each([&](int i) {
+      if (access.has(unit, i)) call.partial<A>(part, sum)[access.column(unit, i)] = totals[sum][i];
+    });
   }
 }
 

@@ -370,7 +370,9 @@ class PaddedSpeech(nn.Module):
         )
 
     def forward(self, x, lengths):
-        mask = (torch.arange(x.shape[1]) < lengths[:, None]).unsqueeze(-1).to(x.dtype)
+        mask = (
+            (torch.arange(x.shape[1], device=x.device) < lengths[:, None]).unsqueeze(-1).to(x.dtype)
+        )
         x = self.input_norm(x, mask)
         x = self.bn1(
             F.relu(self.conv1(x.transpose(1, 2)))

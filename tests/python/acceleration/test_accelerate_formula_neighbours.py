@@ -29,7 +29,7 @@ def pre_norm(self, x, y):
     h = y + h
     kept = h
     h = self.row(h)
-    return kept * h, kept
+    return kept + h
 
 
 def two_norms_of_a_sum(self, x, y):
@@ -108,6 +108,96 @@ def test_fusions(device, forward, norm, fused):
         x, y = sequences(device), sequences(device)
         torch.testing.assert_close(fast(x.clone(), y), plain(x.clone(), y))
     assert fusions(fast)[norm] == fused
+
+
+def returned_sum(self, x, y):
+    h = self.conv(x) + y
+    return h + self.silu(self.row(h)), h
+
+
+def returned_alias(self, x, y):
+    h = self.conv(x) + y
+    kept = self.skip(h)
+    h = self.row(h)
+    return h, kept
+
+
+def sum_given_to_a_block(self, x, y):
+    h = self.conv(x) + y
+    return self.residual(h), h
+
+
+@pytest.mark.parametrize("forward", [returned_sum, returned_alias, sum_given_to_a_block])
+def test_a_sum_that_the_caller_gets_is_before_its_norm_in_the_graph(device, forward):
+    x, y = sequences(device), sequences(device)
+    results = [model(x, y) for model in twins(model_of(forward), device)]
+    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), h) for out, h in results))
+
+
+def test_without_gradients_any_sum_is_fused(device):
+    plain, fast = twins(model_of(returned_sum), device)
+    with torch.no_grad():
+        x, y = sequences(device), sequences(device)
+        torch.testing.assert_close(fast(x, y), plain(x, y))
+    assert fusions(fast)["row"] == "add and silu"
+
+
+class Centred(nn.Module):
+    """Its backward does not need the input."""
+
+    def forward(self, x):
+        x = x - x.mean(-1, keepdim=True)
+        return x / (x.pow(2).mean(-1, keepdim=True) + 0.1).sqrt()
+
+
+def input_updated(self, x, y):
+    h = self.conv(x)
+    h += self.silu(self.centred(h))
+    return h
+
+
+def alias_updated(self, x, y):
+    h = self.conv(x) + y
+    kept = h
+    h = self.centred(h)
+    return kept.add_(h)
+
+
+def shift_updated(self, x, y):
+    term = self.conv(x)
+    first = self.row(x) * y + term
+    second = self.silu(self.row(y) * x + term)
+    term += first * second
+    return term
+
+
+@pytest.mark.parametrize("forward", [input_updated, alias_updated, shift_updated])
+def test_what_the_plain_model_does_not_save_may_be_overwritten(device, forward):
+    model = model_of(forward)
+    model.centred = Centred()
+    assert_same_results(*twins(model, device), sequences(device), sequences(device))
+
+
+def shift_first(self, x, y):
+    return y + self.row(x) * y
+
+
+def test_a_sum_has_its_first_terms_layout(device):
+    x = laid_out(sequences(device), [1, 0, 2])
+    plain, fast = twins(model_of(shift_first), device)
+    assert fast(x, x).stride() == plain(x, x).stride()
+
+
+@pytest.mark.parametrize("forward", [frozen_block, pre_norm])
+def test_a_tensor_subclass(device, forward):
+    kind = type("Subclass", (torch.Tensor,), {})
+    x, y = (sequences(device).requires_grad_() for _ in range(2))
+    results = [
+        model(x.as_subclass(kind), y.as_subclass(kind))
+        for model in twins(model_of(forward), device)
+    ]
+    assert type(results[0]) is type(results[1])
+    torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), (x, y)) for each in results))
 
 
 def test_a_blocks_last_sum_goes_into_the_next_blocks_norm(device):

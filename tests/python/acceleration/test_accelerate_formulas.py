@@ -24,7 +24,7 @@ class Custom(nn.Module):
     def __init__(self):
         super().__init__()
         self.weight, self.bias = (nn.Parameter(torch.rand(6)) for _ in range(2))
-        self.eps, self.calls = 0.1, 0
+        self.eps, self.calls, self.seen = 0.1, 0, []
 
     def inverse(self, x, dim=-1):
         return torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + self.eps)
@@ -63,6 +63,11 @@ def logging(self, x):
     return x * self.inverse(x)
 
 
+def recording(self, x):
+    self.seen.append(1)
+    return x * self.inverse(x)
+
+
 def in_place(self, x):
     x *= self.inverse(x.clone())
     return x
@@ -93,6 +98,11 @@ LOOKALIKES = {
     "by value": lambda self, x: x * self.inverse(x) if x.mean(-1, True).sum() > 0 else x,
     "counting": counting,
     "logging": logging,
+    "recording": recording,
+    "default correction": lambda self, x: (
+        (x - x.mean(-1, True)) * x.var(-1, correction=None, keepdim=True).rsqrt()
+    ),
+    "rounding": lambda self, x: (x * self.inverse(x)).to(torch.bfloat16).to(x.dtype),
     "in place": in_place,
     "catching": catching,
 }

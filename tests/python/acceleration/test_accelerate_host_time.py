@@ -55,8 +55,8 @@ def test_a_layer_norm_enters_no_python_frame(device, step):
 @pytest.mark.gpu
 def test_a_small_layer_norm_on_a_gpu_is_left_to_pytorch():
     model = ridgeline.accelerate(nn.Sequential(nn.LayerNorm(1024), nn.SiLU()).cuda())
-    nodes = [model(torch.randn(rows, 1024, device="cuda")).grad_fn.name() for rows in (4095, 4096)]
-    assert ["RowNorm" in name for name in nodes] == [False, True]
+    nodes = [model(torch.randn(rows, 1024, device="cuda")).grad_fn for rows in (4095, 4096)]
+    assert ["RowNorm" in type(node).__name__ for node in nodes] == [False, True]
     assert "on a GPU, from 4,194,304 elements on" in ridgeline.explain(model)
 
 

@@ -36,6 +36,8 @@ def test_outputs_gradients_and_the_norms_taken(device, name):
     with torch.no_grad():  # a zero or a one would hide a fault
         for parameter in (p for p in model.parameters() if p.squeeze().dim() == 1):
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    if name == "hunyuan_vae":  # in float32 it is itself 1e-5 from the exact result
+        model, inputs = model.double(), tree_map_only(torch.Tensor, torch.Tensor.double, inputs)
     inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
     expected = step(model.to(device), *inputs)
     found = step(ridgeline.accelerate(model), *inputs)

@@ -206,6 +206,15 @@ def test_an_empty_input_gives_zero_gradients(device, kind, shape):
         assert torch.equal(gradient, torch.zeros_like(operand))
 
 
+def test_an_empty_input_of_many_permuted_axes(device):
+    shift = torch.randn(1, 1, 1, 1, 5, 8, device=device, requires_grad=True)
+    for order in itertools.permutations(range(5)):
+        x = torch.empty_permuted((0, 2, 3, 4, 5, 8), (*order, 5), device=device)
+        output = row_norm("layer", x, 8, shift=shift)
+        torch.full_like(shift, math.nan)  # its memory is likely to be the gradient's
+        assert not torch.autograd.grad(output, shift, torch.empty(x.shape, device=device))[0].any()
+
+
 @pytest.mark.parametrize("dim", [None, 1])
 def test_the_same_bits_every_run_and_on_any_number_of_threads(device, dim):
     case = RowCase("layer", (16, 256, 256), F32, dim, parameters=PARAMETERS)
