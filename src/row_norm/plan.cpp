@@ -52,7 +52,8 @@ void share_rows(Plan& plan, const Problem& call, const Gpu& gpu, int held, int l
   const int neighbours = call.across ? power_of_two(call.inner, cuda::kWarp) : 1;
   const int64_t wanted =
       std::max(ceil_div(units, held), std::min(units, std::max<int64_t>(to_fill, 2)));
-  const int lanes = power_of_two(wanted, kMostThreads / neighbours);
+  const int lanes =
+      power_of_two(wanted, most_threads(element_bytes(wide_dtype(call.input.dtype))) / neighbours);
   plan.lanes = {log2_above(neighbours), log2_above(lanes)};
   plan.grid.threads = std::max(lanes * neighbours, least_threads);
   plan.grid.blocks = ceil_div(call.rows, plan.grid.threads / lanes);
@@ -82,12 +83,13 @@ int64_t reserve_shared(Plan& plan, const Gpu& gpu, int64_t bytes) {
   return gpu.shared_bytes / (bytes + kReservedBytes);
 }
 
-/// One wave of blocks, or where segments do not divide that evenly, several.
+/// One wave of blocks, or several if the segments would leave a third of it empty.
 void divide_segments(Plan& plan, const Problem& call, const Gpu& gpu, int64_t tiles, int64_t room) {
   // Backward's registers allow a multiprocessor `kMostThreads`.
   const int64_t resident =
       std::min<int64_t>(room, kMostThreads / plan.grid.threads) * gpu.multiprocessors;
-  const int64_t waves = call.segments * 8 <= resident ? 1 : 4;
+  const bool fills = 3 * (resident - resident % call.segments) >= 2 * resident;
+  const int64_t waves = fills ? 1 : 4;
   plan.chunks = std::clamp<int64_t>(waves * resident / call.segments, 1, tiles);
   plan.chunks = ceil_div(tiles, ceil_div(tiles, plan.chunks));
   plan.grid.blocks = call.segments * plan.chunks;
@@ -185,11 +187,11 @@ Plan make_plan(const BackwardCall& call, const Gpu& gpu) {
   return backward_split(plan, call, gpu);
 }
 
-cuda::Lanes finishing_lanes(const BackwardCall& call, int parts) {
+cuda::Lanes finishing_lanes(int64_t width, int64_t threads) {
   // Neighbouring threads take neighbouring columns, a sector of them at least.
-  const int64_t columns = std::clamp<int64_t>(call.width / kFinishingBlocks, 8, kMostThreads);
+  const int64_t columns = std::clamp<int64_t>(width / kFinishingBlocks, 8, kMostThreads);
   const int most = kMostThreads >> log2_above(columns);
-  const int bits = log2_above(power_of_two(ceil_div(call.segments * call.chunks, parts), most));
+  const int bits = log2_above(power_of_two(threads, most));
   return {log2_above(kMostThreads) - bits, bits};
 }
 

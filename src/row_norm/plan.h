@@ -11,6 +11,11 @@ namespace ridgeline::row_norm {
 
 inline constexpr int kUnit = 8, kUnitOfDoubles = 2;
 inline constexpr int kMostThreads = 512, kColumnThreads = 256;
+/// Of a row, by the size of its arithmetic. That of float64 needs more registers.
+constexpr int most_threads(int bytes) {
+  return bytes == sizeof(double) ? kMostThreads / 2 : kMostThreads;
+}
+
 /// Units of a row that a thread keeps in registers. An input bias leaves backward room for one
 /// less.
 inline constexpr int kHeld = 4, kHeldScattered = 2;
@@ -71,8 +76,8 @@ struct Plan {
 Plan make_plan(const ForwardCall& call, const Gpu& gpu);
 Plan make_plan(const BackwardCall& call, const Gpu& gpu);
 
-/// The threads that share a column when the partial sums are added up, about `parts` to each.
-cuda::Lanes finishing_lanes(const BackwardCall& call, int parts);
+/// The threads that share a column when the partial sums are added up: `threads`, if there is room.
+cuda::Lanes finishing_lanes(int64_t width, int64_t threads);
 
 const char* name_of(Strategy strategy);
 

@@ -12,18 +12,16 @@ namespace {
 /// The partial sums that a thread loads at once.
 constexpr int kPartsAtOnce = 4;
 
-/// Adds up the chunks' partial sums in a fixed order. A group of threads shares a column. The first
-/// blocks take all segments, for the parameters' gradients, and any others one segment each, for
-/// those of its scale and shift.
+/// Adds up the chunks' partial sums in a fixed order. A group of threads shares a column. It takes
+/// `all` segments, for the parameters' gradients, or one, for those of its scale and shift.
 template <class A>
 __global__ void __launch_bounds__(kMostThreads)
-    finish_gradients(const __grid_constant__ BackwardCall call, cuda::Lanes lanes,
-                     unsigned strips) {
+    finish_gradients(const __grid_constant__ BackwardCall call, cuda::Lanes lanes, unsigned strips,
+                     bool all) {
   __shared__ A exchange[kSums * kMostThreads];
   const Lane lane(lanes);
   const int64_t column = int64_t{blockIdx.x % strips} * lane.groups + lane.group;
-  const int segment = static_cast<int>(blockIdx.x / strips) - 1;
-  const bool all = segment < 0;
+  const unsigned segment = blockIdx.x / strips;
   const auto chunks = static_cast<unsigned>(call.chunks);
   const unsigned end = column < call.width ? (all ? call.segments : segment + 1) * chunks : 0;
   cuda::wait_for_previous_kernel();
@@ -31,7 +29,7 @@ __global__ void __launch_bounds__(kMostThreads)
 
   A totals[kSums] = {};
 #pragma unroll 1
-  for (unsigned first = (all ? 0 : segment * chunks) + lane.index; first < end;
+  for (unsigned first = segment * chunks + lane.index; first < end;
        first += kPartsAtOnce * lane.count) {
     A terms[kPartsAtOnce][kSums];
 #pragma unroll
@@ -137,13 +135,16 @@ void run_on_gpu(const BackwardCall& call, const Plan& plan, void* row_sums, int 
                 void* stream) {
   cuda::Launcher launcher(device, stream, cuda::gpu(device).chains_launches());
   if (call.rows > 0) differentiate(call, plan, row_sums, launcher);
-  if (call.sums == 0) return;
-  const int64_t jobs = 1 + (call.wants_segment_gradients() ? call.segments : 0);
-  const cuda::Lanes lanes = finishing_lanes(call, kPartsAtOnce);
-  const auto strips = static_cast<unsigned>(ceil_div(call.width, kMostThreads >> lanes.bits));
-  launcher.launch(
-      call.input.dtype == DType::float64 ? finish_gradients<double> : finish_gradients<float>,
-      {jobs * strips, kMostThreads}, call, lanes, strips);
+  const auto finish = [&](bool all, int64_t jobs, int64_t parts) {
+    const cuda::Lanes lanes = finishing_lanes(call.width, ceil_div(parts, kPartsAtOnce));
+    const auto strips = static_cast<unsigned>(ceil_div(call.width, kMostThreads >> lanes.bits));
+    launcher.launch(
+        call.input.dtype == DType::float64 ? finish_gradients<double> : finish_gradients<float>,
+        {jobs * strips, kMostThreads}, call, lanes, strips, all);
+  };
+  if (call.wants_segment_gradients()) finish(false, call.segments, call.chunks);
+  if (call.grad_weight || call.grad_bias || call.grad_input_bias)
+    finish(true, 1, call.segments * call.chunks);
 }
 
 }  // namespace ridgeline::row_norm

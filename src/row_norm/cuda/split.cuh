@@ -33,7 +33,7 @@ struct Terms {
 };
 
 template <class Access>
-__global__ void __launch_bounds__(kMostThreads, 1)
+__global__ void __launch_bounds__(most_threads(sizeof(typename Access::A)), 1)
     sum_rows(const __grid_constant__ BackwardCall call, const __grid_constant__ Access access,
              cuda::Lanes lanes, typename Access::A* row_sums) {
   using A = typename Access::A;
@@ -99,7 +99,8 @@ __device__ __forceinline__ void differentiate_unit(const BackwardCall& call,
 
 /// A group of threads shares a unit of columns, and divides a chunk's rows.
 template <class Access>
-__global__ void __launch_bounds__(kColumnThreads, std::is_same_v<Access, Scattered<float>> ? 1 : 2)
+__global__ void __launch_bounds__(kColumnThreads,
+                                  std::is_same_v<Access, Scattered<typename Access::A>> ? 1 : 2)
     differentiate_columns(const __grid_constant__ BackwardCall call,
                           const __grid_constant__ Access access, cuda::Lanes lanes,
                           const typename Access::A* row_sums) {
