@@ -4,7 +4,7 @@ project(ridgeline_examples LANGUAGES CXX)
 
 find_package(ridgeline 0.1 REQUIRED)
 
-foreach(name norm profile sparse weight_norm)
+foreach(name norm profile row_norm sparse weight_norm)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE ridgeline::ridgeline)
 endforeach()

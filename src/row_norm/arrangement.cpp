@@ -47,9 +47,9 @@ bool Arrangement::serves(const Tensor& tensor) const {
   if (column_axes_.empty() || !tensor.varies(column_axes_.back())) return true;
   // A parameter cut from a flat buffer costs far less to copy than the GPU would lose by it.
   const bool is_parameter = tensor.sizes->size() < sizes_.size();
+  const bool must_align = is_parameter && device_.type == DeviceType::cuda;
   return tensor.stride(column_axes_.back()) == 1 &&
-         !(is_parameter && device_.type == DeviceType::cuda &&
-           !is_aligned(tensor.matrix->data, kPackBytes));
+         (!must_align || is_aligned(tensor.matrix->data, kPackBytes));
 }
 
 void Arrangement::stage(Tensor& tensor, WorkspaceLayout& workspace) const {

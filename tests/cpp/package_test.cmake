@@ -23,5 +23,6 @@ run(${CMAKE_COMMAND} --build ${work}/build)
 
 expect(norm "^0.00 0.00 0.45 1.34 ")
 expect(profile " 3 .*profile.cpp:15")
+expect(row_norm "^0.20 1.40 ")
 expect(sparse "^7.00 2.00 ")
 expect(weight_norm "^0.60 0.80 10.00 24.00 ")

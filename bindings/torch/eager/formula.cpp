@@ -81,7 +81,7 @@ bool still_reads(const Module& norm, const AttributeRead& read, Device device, b
   if (!is_plain_tensor(value) || get(value, "dtype"_name).get() != read.value) return false;
   const Borrowed tensor(value);
   return std::ranges::equal(tensor->sizes(), *read.sizes) && tensor->device() == device &&
-         !(frozen && get(value, "requires_grad"_name).get() == Py_True);
+         (!frozen || get(value, "requires_grad"_name).get() == Py_False);
 }
 
 bool has_whole_rows(TensorRef input, const RowNormOptions& options) {

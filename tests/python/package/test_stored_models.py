@@ -16,7 +16,12 @@ SAMPLES = Path(__file__).parents[1] / "samples"
 
 @pytest.mark.parametrize(
     ("name", "fused"),
-    [("accelerated-model-1", 9), ("accelerated-timm-1", 5), ("sparse-model-1", 0)],
+    [
+        ("accelerated-model-1", 9),
+        ("accelerated-timm-1", 5),
+        ("accelerated-formulas-1", 2),
+        ("sparse-model-1", 0),
+    ],
 )
 def test_a_released_pickle_runs_trains_and_is_restored(name, fused):
     if "timm" in name:
@@ -33,7 +38,7 @@ def test_a_released_pickle_runs_trains_and_is_restored(name, fused):
 
 def test_a_new_pickle_names_little_of_ours():
     names = set()
-    for sample in ("accelerated-model-1", "sparse-model-1"):
+    for sample in ("accelerated-model-1", "accelerated-formulas-1", "sparse-model-1"):
         stored, file = torch.load(SAMPLES / f"{sample}.pt", weights_only=False), io.BytesIO()
         stored["model"](stored["input"])
         torch.save(stored["model"], file)
