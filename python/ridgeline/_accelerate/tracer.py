@@ -91,7 +91,7 @@ class Tracer:
         self.module, self.setting = module, symbols.Setting(autocast_device)
         self.guards: list[Guard] = []
         self.reads: dict[str, Any] = {}
-        self._self = _Attributes(self._read_own)
+        self.stand_in = _Attributes(self._read_own)
 
     def run(self, dtype: torch.dtype, rank: int) -> Value:
         """Raises UntraceableError. The guards and reads then say for how long that holds."""
@@ -138,7 +138,7 @@ class Tracer:
         if isinstance(value, staticmethod):
             return self._confined(name, value.__func__)
         confined = self._confined(name, value)
-        return MethodType(confined, self._self) if isinstance(value, FunctionType) else confined
+        return MethodType(confined, self.stand_in) if isinstance(value, FunctionType) else confined
 
     def _read_from(self, owner: Any, name: str) -> Any:
         """Of a Python module, or of a class."""
