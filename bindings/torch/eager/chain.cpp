@@ -349,7 +349,8 @@ Ref add(PyObject* /*self*/, Arguments arguments) {
   } else if (waiting.size() == 0) {
     if (Ref sum = in_place ? Ref() : waiting.add_sum(left, right)) return sum;
     return Ref((in_place ? PyNumber_InPlaceAdd : PyNumber_Add)(left.get(), right.get()));
-  } else if (!in_place && is_pending_norm(right) && waiting.absorb(right, left)) {
+  } else if (!in_place && is_pending_norm(right) && !has(right, Field::formula) &&
+             waiting.absorb(right, left)) {
     return right;
   }
   return in_python("add"_name, arguments);

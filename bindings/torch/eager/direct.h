@@ -7,6 +7,19 @@
 
 namespace ridgeline::pytorch {
 
+Ref from_enum(auto value) { return python::from_integer(static_cast<int>(value)); }
+
+inline Ref dtype_code_of(const Ref& tensor) {
+  return from_enum(Borrowed(tensor.get())->dtype().value_or(DType::float32));
+}
+
+inline Dims to_dims(PyObject* tuple) {
+  Dims sizes(python::length(tuple));
+  for (Py_ssize_t i = 0; i < std::ssize(sizes); ++i)
+    sizes[i] = python::to_integer(python::item(tuple, i));
+  return sizes;
+}
+
 /// Python's tensors for one pass, some of which may be None.
 template <std::size_t N>
 class BorrowedTensors {

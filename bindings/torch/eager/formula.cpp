@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "direct.h"
+#include "frozen_norm_call.h"
 #include "row_norm_call.h"
 
 namespace ridgeline::pytorch {
@@ -14,12 +16,6 @@ using python::item;
 using python::to_integer;
 
 constexpr int kFrozen = 2;
-
-Dims to_sizes(PyObject* tuple) {
-  Dims sizes(python::length(tuple));
-  for (Py_ssize_t i = 0; i < std::ssize(sizes); ++i) sizes[i] = to_integer(item(tuple, i));
-  return sizes;
-}
 
 DType to_dtype(PyObject* dtype) {
   const Ref floats = get(python_side().pending, "FLOATS"_name);
@@ -49,11 +45,11 @@ FormulaFacts read_formula(PyObject* formula) {
                      {},
                      rows::to_options(get(formula, "options"_name).get()),
                      get(formula, "names"_name).get(),
-                     sizes.get() != Py_None ? std::optional(to_sizes(sizes.get())) : std::nullopt};
+                     sizes.get() != Py_None ? std::optional(to_dims(sizes.get())) : std::nullopt};
   python::for_each(get(formula, "reads"_name), [&](PyObject* read) {
     PyObject* value = item(read, 1);
     if (PyTuple_Check(value) && PyObject_HasAttr(value, "dtype"_name) != 0) {
-      facts.reads.push_back({item(read, 0), item(value, 0), to_sizes(item(value, 1))});
+      facts.reads.push_back({item(read, 0), item(value, 0), to_dims(item(value, 1))});
     } else {
       facts.reads.push_back({item(read, 0), value, {}});
     }
@@ -196,6 +192,19 @@ bool try_permutation(const Ref& work, PyObject* method, PyObject* arguments) {
          Py_True;
 }
 
+bool try_residual(const Ref& work, const Ref& term) {
+  const FormulaFacts& facts = facts_of(field_of(work, Field::formula));
+  if (!facts.is_frozen() || has(work, Field::residual) || has(work, Field::activation) ||
+      !is_dense_tensor(term.get()))
+    return false;
+  const Borrowed input(field_of(work, Field::input)), added(term.get());
+  if (added->dtype() != dtype_of(work, facts) || added->device() != input->device() ||
+      !std::ranges::equal(added->sizes(), input->sizes()))
+    return false;
+  set_field(work, Field::residual, term.get());
+  return true;
+}
+
 void narrow_for(const Ref& work, PyObject* callee) {
   if (!has(work, Field::formula) || !is_autocasting()) return;
   const bool on_cuda = get(field_of(work, Field::input), "is_cuda"_name).get() == Py_True;
@@ -208,7 +217,6 @@ void narrow_for(const Ref& work, PyObject* callee) {
 
 Ref try_formula(const Ref& work, PyObject* reason) {
   const FormulaFacts& facts = facts_of(field_of(work, Field::formula));
-  if (facts.is_frozen()) return {};
   const Module norm(field_of(work, Field::layer));
   const auto read = [](const Ref& from, Field field) { return Ref::to(field_of(from, field)); };
   const Ref sum = read(work, Field::sum);
@@ -222,20 +230,30 @@ Ref try_formula(const Ref& work, PyObject* reason) {
     options.norm.activation = static_cast<Activation>(to_integer(item(activation, 0)));
     options.norm.negative_slope = python::to_real(item(activation, 1));
   }
-  const auto [output, summed] = rows::try_call(
-      {read(work, Field::input), parameter_of(norm, facts, 0), parameter_of(norm, facts, 1),
-       read(work, Field::input_bias), adds ? read(sum, Field::residual) : python::none(),
-       python::none(), python::none()},
-      options);
+  const Ref input = read(work, Field::input);
+  const auto parameter = [&](int index) { return parameter_of(norm, facts, index); };
+  Ref output, summed;
+  if (facts.is_frozen()) {
+    output =
+        frozen::try_call({input, read(work, Field::residual), parameter(0), parameter(1),
+                          parameter(2), parameter(3)},
+                         {options.norm.eps, options.norm.activation, options.norm.negative_slope},
+                         options.out_dtype);
+  } else {
+    std::tie(output, summed) = rows::try_call(
+        {input, parameter(0), parameter(1), read(work, Field::input_bias),
+         adds ? read(sum, Field::residual) : python::none(), python::none(), python::none()},
+        options);
+  }
   if (!output) return {};
   if (options.returns_sum) set_field(sum, Field::result, summed.get());
 
   if (PyObject* seen = norm.own("_ridgeline_calls"_name)) {
     const bool cast = element_bytes(options.out_dtype) < element_bytes(facts.options.out_dtype);
-    const Ref record =
-        python::pack(from_integer(static_cast<int>(options.norm.activation)), from_bool(adds),
-                     from_integer(has(work, Field::input_bias) ? 1 : 0), ""_name, reason, Py_False,
-                     from_bool(cast));
+    const Ref record = python::pack(from_enum(options.norm.activation),
+                                    from_bool(adds || has(work, Field::residual)),
+                                    from_integer(has(work, Field::input_bias) ? 1 : 0), ""_name,
+                                    reason, Py_False, from_bool(cast));
     python::checked(PySet_Add(seen, record.get()));
   }
   return output;

@@ -1,4 +1,4 @@
-// The usual calls of a layer or RMS norm, as in _accelerate/formulas.py and fusions.py.
+// The usual calls of a layer, RMS or frozen norm, as in _accelerate/formulas.py and fusions.py.
 #pragma once
 
 #include "pending.h"
@@ -11,6 +11,10 @@ Ref try_defer_formula(const Waiting& waiting, const Module& norm, const Rule& ru
 
 /// Takes `work.method(*arguments)` in, if that is a permutation which it can follow.
 bool try_permutation(const Ref& work, PyObject* method, PyObject* arguments);
+
+/// Takes in frozen batch norm's residual, if it has the result's dtype. After false, Python
+/// decides.
+bool try_residual(const Ref& work, const Ref& term);
 
 /// Has a pending norm write the dtype that `callee` would cast its result to.
 void narrow_for(const Ref& work, PyObject* callee);

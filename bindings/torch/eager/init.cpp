@@ -1,5 +1,6 @@
 // The extension module `ridgeline.eager`, which Python knows as `native`.
 #include "chain.h"
+#include "frozen_norm_call.h"
 #include "norm_call.h"
 #include "pending.h"
 #include "row_norm_call.h"
@@ -16,6 +17,8 @@ PyMODINIT_FUNC PyInit_eager() try {
                                     function<rows::run, 2>("run_row_norm"),
                                     function<rows::save, 2>("row_norm_forward"),
                                     function<rows::bind_autograd, 3>("bind_row_autograd"),
+                                    function<frozen::save, 4>("frozen_norm_forward"),
+                                    function<frozen::bind_autograd, 3>("bind_frozen_autograd"),
                                     function<bind_rules, 2>("bind_rules"),
                                     function<bind_chain, 4>("bind_chain"),
                                     function<chain::run, 3>("run"),

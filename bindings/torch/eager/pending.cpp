@@ -218,8 +218,9 @@ Ref Waiting::activate(const Ref& work, const Fusion& fusion) const {
 }
 
 bool Waiting::absorb(const Ref& work, const Ref& term) const {
-  if (size() != 1 || has(work, Field::formula) || has(work, Field::axis) ||
-      !is_plain_tensor(term.get()) || !is_plain_tensor(field_of(work, Field::input))) {
+  if (size() == 1 && has(work, Field::formula)) return try_residual(work, term);
+  if (size() != 1 || has(work, Field::axis) || !is_plain_tensor(term.get()) ||
+      !is_plain_tensor(field_of(work, Field::input))) {
     return false;
   }
   const Borrowed input(field_of(work, Field::input)), added(term.get());

@@ -19,8 +19,6 @@ struct Done {
   PyObject* results;
 };
 
-Ref from_enum(auto value) { return from_integer(static_cast<int>(value)); }
-
 Ref from_options(const Options& options) {
   const RowNormOptions& norm = options.norm;
   return python::pack(
@@ -29,10 +27,6 @@ Ref from_options(const Options& options) {
       from_real(norm.scale_offset), from_enum(norm.activation), from_real(norm.negative_slope),
       from_enum(options.out_dtype), python::from_bool(options.contiguous),
       python::from_bool(options.returns_sum));
-}
-
-Ref dtype_code_of(const Ref& tensor) {
-  return from_enum(Borrowed(tensor.get())->dtype().value_or(DType::float32));
 }
 
 // Null if Python must compute them.

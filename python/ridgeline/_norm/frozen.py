@@ -1,4 +1,7 @@
-"""Frozen batch norm, with its add and gate. `accelerate` calls this in eager mode only."""
+"""Frozen batch norm, with its add and gate. `accelerate` calls this in eager mode only.
+
+bindings/torch/eager/frozen_norm_call.cpp follows it for plain tensors.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +10,7 @@ from torch import Tensor
 
 from ridgeline._activation import Activation
 from ridgeline._row_norm.options import FLOATS
-from ridgeline._torch import internals, library, ops
+from ridgeline._torch import internals, library, native, ops
 from ridgeline._torch.errors import call_clearly
 from ridgeline._torch.modes import needs_grad, needs_plain_backward
 
@@ -20,34 +23,48 @@ class Constants(NamedTuple):
     eps: float
 
 
+def _gradients(ctx: Any, grad: Tensor, saved: Any) -> tuple[Tensor | None, ...]:
+    coefficients, mask = saved
+    needs = ctx.needs_input_grad
+    dtypes = [dtype if need else None for dtype, need in zip(ctx.dtypes, needs, strict=False)]
+    op = ops.frozen_norm_grad.default
+    if needs_plain_backward(grad):  # they are linear in `grad`, so these are its factors
+        with torch.no_grad(), internals.without_transforms():
+            ones = coefficients.new_ones(()).expand(grad.shape)
+            wide = [None if dtype is None else FLOATS.index(ones.dtype) for dtype in dtypes]
+            factors = op(ones, coefficients, mask, *ctx.scalars, *wide)
+        found = [grad * factor for factor in factors]
+    else:
+        found = call_clearly(op, grad, coefficients, mask, *ctx.scalars, *dtypes)
+    return found[0] if needs[0] else None, found[-1] if needs[1] else None, None
+
+
 class _FrozenNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, residual: Tensor | None, rest: tuple[Any, ...]) -> Tensor:
-        output, *saved = ops.frozen_norm.default(input, residual, *rest, True)
-        ctx.save_for_backward(*saved)
+        output, coefficients, *masks = ops.frozen_norm.default(input, residual, *rest, True)
+        ctx.save_for_backward(coefficients, masks[0] if masks else None)
         ctx.scalars = (output.stride(), *rest[len(Constants._fields) : -1])
         ctx.dtypes = [None if t is None else FLOATS.index(t.dtype) for t in (input, residual)]
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        coefficients, *masks = ctx.saved_tensors
-        mask = masks[0] if masks else None
-        needs = ctx.needs_input_grad
-        dtypes = [dtype if need else None for dtype, need in zip(ctx.dtypes, needs, strict=False)]
-        op = ops.frozen_norm_grad.default
-        if needs_plain_backward(grad):  # they are linear in `grad`, so these are its factors
-            with torch.no_grad(), internals.without_transforms():
-                ones = coefficients.new_ones(()).expand(grad.shape)
-                wide = [None if dtype is None else FLOATS.index(ones.dtype) for dtype in dtypes]
-                factors = op(ones, coefficients, mask, *ctx.scalars, *wide)
-            found = [grad * factor for factor in factors]
-        else:
-            found = call_clearly(op, grad, coefficients, mask, *ctx.scalars, *dtypes)
-        return found[0] if needs[0] else None, found[-1] if needs[1] else None, None
+        return _gradients(ctx, grad, ctx.saved_tensors)
 
 
 _apply = internals.bare_apply(_FrozenNorm)
+
+if native is not None:
+
+    class _NativeFrozenNorm(_FrozenNorm):
+        """Both passes are C functions. Compiled autograd traces the `backward` above."""
+
+        forward = staticmethod(native.frozen_norm_forward)
+
+    native.bind_frozen_autograd(
+        internals.bare_apply(_NativeFrozenNorm), internals.node_class(_NativeFrozenNorm), _gradients
+    )
 
 for _name in ("frozen_norm", "frozen_norm_grad"):
     library.impl(_name, torch.library.fallthrough_kernel, "Autograd")

@@ -23,6 +23,9 @@ struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
 
+using std::max;
+using std::min;
+
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline void __syncthreads() { ridgeline::simulator::sync_block(); }
 inline void __syncwarp() { ridgeline::simulator::exchange(); }

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
+from torchvision.ops import FrozenBatchNorm2d
 
 import ridgeline
 
@@ -50,6 +51,10 @@ def test_a_fused_layer_enters_no_python_frame(device, norm, step):
 @pytest.mark.parametrize("step", [True, False])
 def test_a_layer_norm_enters_no_python_frame(device, step):
     assert frames_per_unit(lambda: [nn.LayerNorm(4)], device, step) == 0
+
+
+def test_a_frozen_norm_enters_no_python_frame(device):
+    assert frames_per_unit(lambda: [FrozenBatchNorm2d(16)], device) == 0
 
 
 @pytest.mark.gpu
