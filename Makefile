@@ -51,11 +51,11 @@ test-wheel: setup wheel build/newest.stamp
 
 setup: .venv/test.stamp build
 
-# Incremental, so cheap enough to run every time. clang-tidy needs a command for each file.
+# Incremental, so cheap enough to run every time. Files in groups are quicker only the first time.
 build: .venv/build.stamp
 	$(INSTALL_FOR_MACHINE)
 	$(INSTALL) --no-build-isolation --editable . --config-settings=build-dir=build/main \
-	  --config-settings=cmake.define.CMAKE_UNITY_BUILD=OFF \
+	  --config-settings=cmake.define.CMAKE_UNITY_BUILD=$(if $(CI),ON,OFF) \
 	  --config-settings=cmake.define.RIDGELINE_TESTS=$(if $(wildcard .venv/test.stamp),ON,OFF) \
 	  --config-settings=cmake.define.RIDGELINE_WERROR=$(if $(CI),ON,OFF)
 
@@ -66,11 +66,13 @@ sanitize: .venv/build.stamp
 	cmake --build build/sanitized
 	$(CTEST) build/sanitized
 
+# clang-tidy needs a command for each file, so a build in groups is configured again.
 lint: setup
 	ruff check
 	ruff format --check
 	mypy
 	clang-format --dry-run --Werror $(CXX_SOURCES)
+	cmake --log-level=WARNING -DCMAKE_UNITY_BUILD=OFF build/main
 	printf '%s\n' $(BUILT_SOURCES) | xargs -P "$$(nproc)" -n 1 $(TIDY)
 	clang-tidy --quiet bindings/tensorflow/ops.cpp -- $(TENSORFLOW_FLAGS)
 

@@ -7,6 +7,7 @@ FetchContent_Declare(GTest
 FetchContent_MakeAvailable(GTest)
 
 set(CMAKE_UNITY_BUILD OFF)  # the tests' helpers share names
+add_compile_options(-O1)  # they take longer to compile than to run
 add_executable(ridgeline_tests core_test.cpp cpu_test.cpp norm_test.cpp plan_test.cpp
   row_norm_test.cpp sparse_plan_test.cpp sparse_test.cpp support_test.cpp sync_norm_test.cpp weight_norm_test.cpp)
 target_link_libraries(ridgeline_tests PRIVATE ridgeline_objects GTest::gtest_main
@@ -49,8 +50,10 @@ list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/profiler/)
 add_executable(profiler_tests ${sources} profiler_test.cpp)
 target_include_directories(profiler_tests PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(profiler_tests PRIVATE GTest::gtest_main ${CMAKE_DL_LIBS})
+# clang-tidy would read the sources a second time. It infers the command for the test's own file.
+set_target_properties(profiler_tests PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 if(NOT RIDGELINE_SANITIZE)  # they exclude each other
-  target_compile_options(profiler_tests PRIVATE -fsanitize=thread -O1 -g)
+  target_compile_options(profiler_tests PRIVATE -fsanitize=thread -g)
   target_link_options(profiler_tests PRIVATE -fsanitize=thread)
 endif()
 add_test(NAME profiler COMMAND profiler_tests)

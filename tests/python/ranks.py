@@ -4,7 +4,7 @@ import datetime
 import os
 
 import torch
-from torch import distributed
+from torch import distributed, multiprocessing
 
 
 def _main(rank, ranks, backend, device, store, cases):
@@ -25,4 +25,7 @@ def _main(rank, ranks, backend, device, store, cases):
 def run_on_ranks(ranks, backend, device, folder, cases):
     """All the cases share the processes, which are slow to start."""
     arguments = (ranks, backend, device, folder / "store", cases)
-    torch.multiprocessing.spawn(_main, arguments, ranks)
+    # A fork shares the imports, but CUDA does not survive one.
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp"])
+    method = "spawn" if torch.cuda.is_available() else "forkserver"
+    multiprocessing.start_processes(_main, arguments, ranks, start_method=method)

@@ -8,7 +8,7 @@ list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
 add_library(simulated_host OBJECT ${sources} ../sparse_test.cpp)
 target_include_directories(simulated_host PUBLIC . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(simulated_host PUBLIC RIDGELINE_HAS_CUDA=1 RIDGELINE_SIMULATED)
-target_compile_options(simulated_host PUBLIC -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+target_compile_options(simulated_host PUBLIC -fno-strict-aliasing -Wno-unknown-pragmas)
 target_link_libraries(simulated_host PUBLIC ${RIDGELINE_CPU_KERNELS} GTest::gtest_main)
 # clang-tidy would read each of these a second time.
 set_target_properties(simulated_host PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
@@ -16,7 +16,8 @@ set_target_properties(simulated_host PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 add_executable(simulated_tests kernels.cpp machine.cpp runtime.cpp)
 target_link_libraries(simulated_tests PRIVATE simulated_host)
 set(filter *cuda*)
-if(RIDGELINE_SANITIZE)  # the two largest would take minutes there
-  string(APPEND filter :-*ManyTiles*:*LongRows*)
+if(RIDGELINE_SANITIZE)
+  string(APPEND filter :-*ManyTiles*:*LongRows*:*SumsOfOneSign*)  # they would take minutes
+  target_compile_options(simulated_tests PRIVATE -fno-sanitize-address-use-after-scope)  # as in cpu.cmake
 endif()
 add_test(NAME simulated COMMAND simulated_tests --gtest_filter=${filter})

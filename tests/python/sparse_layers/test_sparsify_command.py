@@ -1,5 +1,6 @@
-"""`ridgeline sparsify` on the pretrained GPT-2."""
+"""`ridgeline sparsify` on a pretrained GPT-2."""
 
+import copy
 import re
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from ridgeline._cli import main
 from ridgeline._cli.sparsify import _windows
 from sparse_oracle import masked_dense
 
-GPT2 = "openai-community/gpt2"
+GPT2 = "distilbert/distilgpt2"
 PROMPT = "The built-in function"
 GENERATE = f"""
 import sys, torch, transformers, ridgeline
@@ -36,12 +37,11 @@ def text(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("method", ["magnitude", "wanda", "sparsegpt"])
-def test_gpt2_is_pruned_saved_and_generates_in_a_new_process(method, text, tmp_path, capsys):
+def test_gpt2_is_pruned_saved_and_generates_in_a_new_process(text, tmp_path, capsys):
     out = tmp_path / "new" / "gpt2"
-    assert main(["sparsify", GPT2, str(out), "--method", method, "--calibration", str(text)]) == 0
+    assert main(["sparsify", GPT2, str(out), "--calibration", str(text)]) == 0
     printed = capsys.readouterr()
-    assert "Pruned 48 of 49" in printed.err
+    assert "Pruned 24 of 25" in printed.err
     before, after = map(float, re.findall(r"(?:before|after) +([\d.]+)", printed.out))
     assert 10 < before < 100
     assert before < after
@@ -61,6 +61,21 @@ def small_model(config, folder):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
     return str(folder)
+
+
+def test_each_method_saves_its_own_weights(text, tmp_path, monkeypatch):
+    monkeypatch.setattr("ridgeline._cli.sparsify.default_device", lambda: torch.device("cpu"))
+    config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2)
+    model = small_model(config, tmp_path / "dense")
+    dense = transformers.AutoModelForCausalLM.from_pretrained(model)
+    tokens = transformers.AutoTokenizer.from_pretrained(model)(text.read_text(encoding="utf-8"))
+    seen, _ = _windows(torch.tensor(tokens["input_ids"]), 1024, 128, text)
+    for method in ("magnitude", "wanda", "sparsegpt"):
+        options = ["--method", method, "--calibration", str(text)]
+        assert main(["sparsify", model, str(tmp_path / method), *options]) == 0
+        found = sparse.load(copy.deepcopy(dense), tmp_path / method)
+        expected = sparse.sparsify(copy.deepcopy(dense), method, seen.split(1))
+        assert torch.equal(found(seen[:1, :64]).logits, expected(seen[:1, :64]).logits)
 
 
 def test_a_cast_saves_the_model_that_a_user_loads(text, tmp_path):
