@@ -50,6 +50,7 @@ find_package(Threads REQUIRED)
 
 # The tests link these objects directly, to reach the planner.
 add_library(ridgeline_objects OBJECT
+  src/core/gpu.cpp
   src/core/info.cpp
   src/core/layout.cpp
   src/core/staging.cpp
@@ -60,12 +61,14 @@ add_library(ridgeline_objects OBJECT
   src/frozen_norm/frozen_norm.cpp
   src/norm/cpu/plan.cpp
   src/norm/cpu/run.cpp
+  src/norm/held_plan.cpp
   src/norm/norm.cpp
   src/norm/plan.cpp
   src/norm/problem.cpp
   src/norm/sync_norm.cpp
   src/norm/tuning.cpp
   src/norm/validate.cpp
+  src/norm/validity.cpp
   src/profiler/backward.cpp
   src/profiler/profile.cpp
   src/profiler/recorder.cpp

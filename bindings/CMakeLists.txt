@@ -43,8 +43,9 @@ if(EXISTS "${torch_root}/include/torch/csrc/stable/c/shim.h")
   set(eager chain formula frozen_norm_call init internals layer module norm_call pending
     row_norm_call rules weight_batch)
   list(TRANSFORM eager REPLACE ".+" "torch/eager/\\0.cpp")
-  add_binding(ridgeline_torch torch/frozen_norm.cpp torch/norm.cpp torch/norm_ops.cpp
-    torch/row_norm.cpp torch/sparse.cpp torch/tensors.cpp torch/weight_norm.cpp ${eager})
+  add_binding(ridgeline_torch torch/collectives.cpp torch/frozen_norm.cpp torch/norm.cpp
+    torch/norm_ops.cpp torch/row_norm.cpp torch/sparse.cpp torch/tensors.cpp torch/weight_norm.cpp
+    ${eager})
   use_python(ridgeline_torch)
   target_include_directories(ridgeline_torch PRIVATE .)
   target_include_directories(ridgeline_torch SYSTEM PRIVATE ${torch_root}/include)

@@ -62,7 +62,7 @@ target_sources(ridgeline_objects PRIVATE
   src/weight_norm/cuda/slices.cu
   src/sparse/cuda/conversion.cu
   src/sparse/cuda/quantize.cu
-  src/norm/cuda/ranks.cu
+  src/norm/cuda/each.cu
   src/cuda/copy.cu
   src/cuda/runtime.cu
   src/cuda/tensor_map.cu)

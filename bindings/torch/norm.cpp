@@ -1,33 +1,49 @@
 #include "norm.h"
 
+#include <string>
+
 namespace ridgeline::pytorch {
 namespace {
 
-// Mean and variance share a tensor, since each one costs host time.
-template <class Void>
-BasicTensorView<Void> half_of(const BasicTensorView<Void>& pair, int index) {
-  if (pair.sizes.size() != 3 || pair.sizes[0] != 2) {
-    throw std::invalid_argument("norm: statistics must have the shape (2, samples, groups)");
+// The mean, the variance and any count share a tensor, since each one costs host time.
+template <class Args>
+int64_t saved_fields(const Args& args, const NormOptions& options, const Exchange* exchange) {
+  // Another rank may have a mask, even if this one has none.
+  return (args.valid && options.use_input_stats) || exchange != nullptr ? 3 : 2;
+}
+
+template <class Args, class Void>
+void bind_statistics(Args& args, int64_t fields, const BasicTensorView<Void>& all) {
+  if (all.sizes.size() != 3 || all.sizes[0] != fields) {
+    throw std::invalid_argument("norm: statistics must have the shape (" + std::to_string(fields) +
+                                ", samples, groups)");
   }
-  return {advance(pair, index * pair.strides[0]),
-          pair.dtype,
-          {pair.sizes[1], pair.sizes[2]},
-          {pair.strides[1], pair.strides[2]},
-          pair.device};
+  const auto field = [&](int index) -> BasicTensorView<Void> {
+    return {advance(all, index * all.strides[0]),
+            all.dtype,
+            {all.sizes[1], all.sizes[2]},
+            {all.strides[1], all.strides[2]},
+            all.device};
+  };
+  args.mean = field(0);
+  args.variance = field(1);
+  if (fields > 2) args.count = field(2);
 }
 
 template <class Args>
-Args with_operands(const Viewer& view, const Operands& operands) {
+Args with_operands(const Viewer& view, const Operands& operands, const MaybeRef& valid) {
   return {.input = view.read("input", required(operands[kInput])),
           .weight = view.read("weight", operands[kWeight]),
           .bias = view.read("bias", operands[kBias]),
           .residual = view.read("residual", operands[kResidual]),
           .input_bias = view.read("input_bias", operands[kInputBias]),
-          .slope = view.read("negative_slope", operands[kSlope])};
+          .slope = view.read("negative_slope", operands[kSlope]),
+          .valid = view.read_flags("mask", valid)};
 }
 
-NormForwardArgs forward_args(const Viewer& view, const Operands& operands, const Running& running) {
-  auto args = with_operands<NormForwardArgs>(view, operands);
+NormForwardArgs forward_args(const Viewer& view, const Operands& operands, const Running& running,
+                             const MaybeRef& valid) {
+  auto args = with_operands<NormForwardArgs>(view, operands, valid);
   args.running_mean = view.write("running_mean", running[kMean]);
   args.running_var = view.write("running_var", running[kVariance]);
   args.num_batches_tracked = view.write("num_batches_tracked", running[kBatches]);
@@ -43,9 +59,9 @@ void run_stage(const Args& args, const NormOptions& options, const Exchange& exc
 }  // namespace
 
 Normalised forward(const Operands& operands, const Running& running, const NormOptions& options,
-                   Keep keep, const Exchange* exchange) {
+                   Keep keep, const MaybeRef& valid, const Exchange* exchange) {
   const Viewer view{norm_name(options.kind)};
-  NormForwardArgs args = forward_args(view, operands, running);
+  NormForwardArgs args = forward_args(view, operands, running, valid);
   const Device device = args.input.device;
 
   Normalised results;
@@ -56,11 +72,9 @@ Normalised forward(const Operands& operands, const Running& running, const NormO
   if (keep == Keep::output_and_saved) {
     const NormSavedState state = norm_saved_state(args.input, args.residual.has_value(), options);
     const Dims& sizes = state.statistics_sizes;
-    const TensorView pair = view.write(
-        "statistics",
-        statistics.emplace(allocate({2, sizes[0], sizes[1]}, state.statistics_dtype, device)));
-    args.mean = half_of(pair, 0);
-    args.variance = half_of(pair, 1);
+    const Dims shape{saved_fields(args, options, exchange), sizes[0], sizes[1]};
+    statistics = allocate(shape, state.statistics_dtype, device);
+    bind_statistics(args, shape[0], view.write("statistics", *statistics));
     if (state.mask_bytes) mask = allocate({*state.mask_bytes}, DType::uint8, device);
     args.mask = view.write("mask", mask);
   }
@@ -76,12 +90,11 @@ Gradients backward(TensorRef grad_output, const Operands& operands, const Saved&
                    const NormOptions& options, std::bitset<kOperands> wanted,
                    const Exchange* exchange) {
   const Viewer view{norm_name(options.kind)};
-  const ConstTensorView pair = view.read("statistics", required(saved.statistics));
-  auto args = with_operands<NormBackwardArgs>(view, operands);
+  auto args = with_operands<NormBackwardArgs>(view, operands, saved.valid);
   args.grad_output = view.read("grad_output", grad_output);
   args.mask = view.read("mask", saved.mask);
-  args.mean = half_of(pair, 0);
-  args.variance = half_of(pair, 1);
+  bind_statistics(args, saved_fields(args, options, exchange),
+                  view.read("statistics", required(saved.statistics)));
   const Device device = args.input.device;
 
   Gradients gradients;
@@ -102,7 +115,8 @@ Gradients backward(TensorRef grad_output, const Operands& operands, const Saved&
   args.grad_residual = like_input(kResidual);
   args.grad_input_bias = like(kInputBias, args.input_bias);
   if (wanted[kSlope] && args.input.sizes.size() >= 2) {
-    args.grad_slope = like(kSlope, ConstTensorView{nullptr, pair.dtype, {args.input.sizes[1]}});
+    args.grad_slope =
+        like(kSlope, ConstTensorView{nullptr, args.mean.dtype, {args.input.sizes[1]}});
   }
   if (exchange != nullptr) {
     run_stage(args, options, *exchange);
@@ -113,17 +127,19 @@ Gradients backward(TensorRef grad_output, const Operands& operands, const Saved&
   return gradients;
 }
 
-void check_forward(const Operands& operands, const Running& running, const NormOptions& options) {
+void check_forward(const Operands& operands, const Running& running, const NormOptions& options,
+                   const MaybeRef& valid) {
   const Viewer view{norm_name(options.kind)};
-  NormForwardArgs args = forward_args(view, operands, running);
+  NormForwardArgs args = forward_args(view, operands, running, valid);
   args.output = view.write("input", required(operands[kInput]));
   args.output.strides.assign(args.output.sizes.size(), 1);
   norm_forward_workspace(args, options);
 }
 
-Tensor share_statistics(const Tensor& input) {
+Tensor share_statistics(const Tensor& input, const MaybeTensor& valid) {
   const Viewer view{"sync_norm"};
-  const NormForwardArgs args{.input = view.read("input", input)};
+  const NormForwardArgs args{.input = view.read("input", input),
+                             .valid = view.read_flags("mask", valid)};
   const int64_t channels = input.dim() < 2 ? 0 : args.input.sizes[1];
   Tensor share = allocate({1, 3, channels}, wide_dtype(args.input.dtype), args.input.device);
   run_stage(args, {.kind = NormKind::batch}, {SyncStage::share, view.write("shares", share)});

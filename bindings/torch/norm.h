@@ -22,9 +22,9 @@ using Gradients = std::array<MaybeTensor, kOperands>;
 enum Tracked : std::uint8_t { kMean, kVariance, kBatches, kTracked };
 using Running = std::array<MaybeRef, kTracked>;
 
-/// What forward leaves for backward. The mask is there only if backward needs one.
+/// What backward needs of forward. `mask` has the open gates, and `valid` is the user's mask.
 struct Saved {
-  MaybeRef statistics, mask;
+  MaybeRef statistics, mask, valid{};
 };
 
 /// The output, and then what is saved.
@@ -35,7 +35,7 @@ enum class Keep : std::uint8_t { in_place, output, output_and_saved };
 
 /// With an `exchange`, each is one stage of synchronised batch norm.
 Normalised forward(const Operands& operands, const Running& running, const NormOptions& options,
-                   Keep keep, const Exchange* exchange = nullptr);
+                   Keep keep, const MaybeRef& valid = {}, const Exchange* exchange = nullptr);
 
 /// The slope's gradient is by channel, and in the statistics' dtype.
 Gradients backward(TensorRef grad_output, const Operands& operands, const Saved& saved,
@@ -43,9 +43,10 @@ Gradients backward(TensorRef grad_output, const Operands& operands, const Saved&
                    const Exchange* exchange = nullptr);
 
 /// Only raises the errors that `forward` would.
-void check_forward(const Operands& operands, const Running& running, const NormOptions& options);
+void check_forward(const Operands& operands, const Running& running, const NormOptions& options,
+                   const MaybeRef& valid);
 
 /// This rank's statistics, for synchronised batch norm.
-Tensor share_statistics(const Tensor& input);
+Tensor share_statistics(const Tensor& input, const MaybeTensor& valid);
 
 }  // namespace ridgeline::pytorch

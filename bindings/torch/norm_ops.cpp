@@ -34,7 +34,8 @@ void norm(NormStack& stack, const Exchange* /*exchange*/) {
   const Operands operands = stack.take_operands();
   const Running running = stack.take_statistics();
   const NormOptions options = stack.take_options();
-  stack.give(forward(operands, running, options, stack.take_save()));
+  const Keep keep = stack.take_save();
+  stack.give(forward(operands, running, options, keep, stack.take_optional()));
 }
 
 void norm_tracking(NormStack& stack, const Exchange* exchange) {
@@ -42,21 +43,25 @@ void norm_tracking(NormStack& stack, const Exchange* exchange) {
   Running running = stack.take_statistics();
   running[kBatches] = stack.take_optional(true);
   const NormOptions options = stack.take_options(stack.take<double>());
-  stack.give(forward(operands, running, options, stack.take_save(), exchange));
+  const Keep keep = stack.take_save();
+  stack.give(forward(operands, running, options, keep, stack.take_optional(), exchange));
 }
 
 void check_norm(NormStack& stack, const Exchange* /*exchange*/) {
   const Operands operands = stack.take_operands();
   const Running running = stack.take_statistics();
-  check_forward(operands, running, stack.take_options());
+  const NormOptions options = stack.take_options();
+  check_forward(operands, running, options, stack.take_optional());
 }
 
 void norm_grad(NormStack& stack, const Exchange* exchange) {
   const TensorRef grad_output = stack.take_tensor();
   const Operands operands = stack.take_operands();
-  const Saved saved{stack.take_tensor(), stack.take_optional()};
+  Saved saved{stack.take_tensor(), stack.take_optional()};
   const NormOptions options = stack.take_options();
-  stack.give(backward(grad_output, operands, saved, options, stack.take<int64_t>(), exchange));
+  const auto wanted = stack.take<int64_t>();
+  saved.valid = stack.take_optional();
+  stack.give(backward(grad_output, operands, saved, options, wanted, exchange));
 }
 
 using Op = void (*)(NormStack&, const Exchange*);
@@ -97,17 +102,19 @@ STABLE_TORCH_LIBRARY_FRAGMENT(ridgeline, library) {
   const std::string running = "Tensor? running_mean, Tensor? running_var, ";
   const std::string options =
       "int kind, int groups, bool use_input_stats, float eps, int activation, float negative_slope";
+  // Last and optional, since exported programs may leave it out.
+  const std::string valid = ", Tensor? valid=None) -> ";
   const std::string tracking = operands + "Tensor(a!)? running_mean, Tensor(b!)? running_var, " +
                                "Tensor(c!)? num_batches_tracked, float momentum, " + options +
-                               ", bool save) -> Tensor[]";
+                               ", bool save" + valid + "Tensor[]";
   const std::string grad = "Tensor grad_output, " + operands + "Tensor statistics, Tensor? mask, " +
-                           options + ", int wanted) -> Tensor[]";
+                           options + ", int wanted" + valid + "Tensor[]";
   for (const std::string& schema : {
-           "norm(" + operands + running + options + ", bool save) -> Tensor[]",
+           "norm(" + operands + running + options + ", bool save" + valid + "Tensor[]",
            "norm_tracking(" + tracking,
-           "check_norm(" + operands + running + options + ") -> ()",
+           "check_norm(" + operands + running + options + valid + "()",
            "norm_grad(" + grad,
-           std::string("sync_norm_share(Tensor input) -> Tensor"),
+           "sync_norm_share(Tensor input" + valid + "Tensor",
            "sync_norm_finish(Tensor shares, bool finish, " + tracking,
            "sync_norm_grad(Tensor(a!) shares, bool finish, " + grad,
        }) {

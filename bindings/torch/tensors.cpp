@@ -14,6 +14,8 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "collectives.h"
+
 namespace ridgeline::pytorch {
 namespace {
 
@@ -35,8 +37,8 @@ template <class... Parts>
 }
 
 template <class GetData>
-auto view_of(const Viewer& viewer, const char* name, TensorRef tensor, GetData get_data) {
-  const auto dtype = tensor.dtype();
+auto view_of(const Viewer& viewer, const char* name, TensorRef tensor, std::optional<DType> dtype,
+             GetData get_data) {
   if (!dtype) refuse(viewer.op, name, viewer.dtypes, ", got ", own(tensor).scalar_type());
   const auto device = tensor.device();
   if (!device) refuse(viewer.op, name, "on the CPU or a CUDA device");
@@ -130,11 +132,18 @@ Tensor own(TensorRef tensor) {
 }
 
 ConstTensorView Viewer::read(const char* name, TensorRef tensor) const {
-  return view_of(*this, name, tensor, &TensorRef::data);
+  return view_of(*this, name, tensor, tensor.dtype(), &TensorRef::data);
 }
 
 TensorView Viewer::write(const char* name, TensorRef tensor) const {
-  return view_of(*this, name, tensor, &TensorRef::mutable_data);
+  return view_of(*this, name, tensor, tensor.dtype(), &TensorRef::mutable_data);
+}
+
+std::optional<ConstTensorView> Viewer::read_flags(const char* name, const MaybeRef& tensor) const {
+  if (!tensor) return {};
+  const bool flags = tensor->dtype_code() == aoti_torch_dtype_bool();
+  return view_of({op, "bool"}, name, *tensor, flags ? std::optional(DType::uint8) : std::nullopt,
+                 &TensorRef::data);
 }
 
 // Only CUDA builds of PyTorch have this function, so it cannot be linked.
@@ -191,6 +200,7 @@ CallScope::CallScope(Device device, std::size_t workspace_bytes) {
   if (device.type == DeviceType::cuda) {
     guard_.emplace(device.index);
     context_.stream = current_stream(device.index);
+    context_.reserved_sms = reserve_for_collectives();
   }
   if (workspace_bytes > 0) {
     workspace_ = allocate({static_cast<std::int64_t>(workspace_bytes)}, DType::uint8, device);

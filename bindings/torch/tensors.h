@@ -59,6 +59,8 @@ struct Viewer {
 
   ConstTensorView read(const char* name, TensorRef tensor) const;
   TensorView write(const char* name, TensorRef tensor) const;
+  /// A bool tensor, as the core takes it.
+  std::optional<ConstTensorView> read_flags(const char* name, const MaybeRef& tensor) const;
 
   template <class T>
   std::optional<ConstTensorView> read(const char* name, const std::optional<T>& tensor) const {

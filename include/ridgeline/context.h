@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "ridgeline/export.h"
 
@@ -32,6 +33,9 @@ struct Context {
   /// Scratch memory on the tensors' device, aligned to 16 bytes. It need not be initialised.
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
+  /// Multiprocessors to leave to other streams, such as a collective's. If absent, the environment
+  /// variable RIDGELINE_RESERVED_SMS gives the number. At least one is always used.
+  std::optional<int> reserved_sms{};
 };
 
 }  // namespace ridgeline

@@ -54,6 +54,12 @@ struct NormForwardArgs {
   std::optional<TensorView> num_batches_tracked{};
   /// For backward, as `norm_saved_state` describes them. Inference leaves them out.
   std::optional<TensorView> mean{}, variance{}, mask{};
+  /// uint8, (N, 1, spatial...) or broadcastable to it, and zero where the input is padding.
+  /// Statistics leave the padding out, and the output is zero there.
+  std::optional<ConstTensorView> valid{};
+  /// The number of values in each statistic, shaped and typed like `mean`. Backward needs it after
+  /// a call with `valid` that takes the input's statistics.
+  std::optional<TensorView> count{};
 };
 
 struct NormBackwardArgs {
@@ -70,6 +76,8 @@ struct NormBackwardArgs {
   std::optional<TensorView> grad_input_bias{};
   /// (C), also for a slope that all channels share, whose gradient is the sum of these.
   std::optional<TensorView> grad_slope{};
+  /// As in the forward call. The gradients of the input and the residual are zero in the padding.
+  std::optional<ConstTensorView> valid{}, count{};
 };
 
 /// What a forward call writes for its backward call.

@@ -20,7 +20,8 @@ struct Exchange {
   TensorView shares{};
 };
 
-/// `share` reads only the input. `finish` needs `mean` and `variance`, and takes no `input_bias`.
+/// `share` reads only the input and `valid`. `finish` needs `mean` and `variance`, and takes no
+/// `input_bias`. Its `count` is over all ranks, and all need it if any has `valid`.
 RIDGELINE_API std::size_t sync_norm_workspace(const NormForwardArgs& args,
                                               const NormOptions& options, const Exchange& exchange);
 RIDGELINE_API void sync_norm(const NormForwardArgs& args, const NormOptions& options,

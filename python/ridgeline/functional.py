@@ -6,7 +6,8 @@ input's layout.
 Instance, batch and group norm compute
 `activation(norm(input + input_bias) * weight + bias + residual)`, in the input's dtype. A tensor as
 `negative_slope` makes leaky ReLU a PReLU. `residual` has the input's shape and dtype, and
-`input_bias` is (C,) or (N, C).
+`input_bias` is (C,) or (N, C). `mask` is bool, (N, 1, ...) or broadcastable to it, and true where
+the input is valid. Statistics count only those values, and the result is zero elsewhere.
 """
 
 from __future__ import annotations
@@ -51,13 +52,14 @@ def instance_norm(
     negative_slope: float | Tensor = 0.01,
     residual: Tensor | None = None,
     input_bias: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """Normalises each channel of each sample. `weight` and `bias` are (C,) or (N, C)."""
     code, number, slope = _activation_named(activation, negative_slope)
     options = _options.Options(_options.INSTANCE, 1, use_input_stats, eps, code, number)
     running = _running(running_mean, running_var, momentum)
     operands = _options.Operands(input, weight, bias, residual, input_bias, slope)
-    return _run_norm(operands, running, options)
+    return _run_norm(operands, running, options, mask)
 
 
 def batch_norm(
@@ -74,13 +76,14 @@ def batch_norm(
     negative_slope: float | Tensor = 0.01,
     residual: Tensor | None = None,
     input_bias: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """Normalises each channel over the whole batch. `weight` and `bias` are (C,)."""
     code, number, slope = _activation_named(activation, negative_slope)
     options = _options.Options(_options.BATCH, 1, training, eps, code, number)
     running = _running(running_mean, running_var, momentum)
     operands = _options.Operands(input, weight, bias, residual, input_bias, slope)
-    return _run_norm(operands, running, options)
+    return _run_norm(operands, running, options, mask)
 
 
 def group_norm(
@@ -94,12 +97,13 @@ def group_norm(
     negative_slope: float | Tensor = 0.01,
     residual: Tensor | None = None,
     input_bias: Tensor | None = None,
+    mask: Tensor | None = None,
 ) -> Tensor:
     """Normalises each group of channels of each sample. `weight` and `bias` are (C,) or (N, C)."""
     code, number, slope = _activation_named(activation, negative_slope)
     options = _options.Options(_options.GROUP, num_groups, True, eps, code, number)
     operands = _options.Operands(input, weight, bias, residual, input_bias, slope)
-    return _run_norm(operands, _options.NOT_RUNNING, options)
+    return _run_norm(operands, _options.NOT_RUNNING, options, mask)
 
 
 def layer_norm(

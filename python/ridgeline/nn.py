@@ -2,9 +2,10 @@
 
 Each norm is a subclass of PyTorch's, with the same arguments and `state_dict`, plus `activation`.
 
-Instance, batch and group norm also take `negative_slope`, and `forward(input, residual=None)` adds
-the residual before the activation. A layer of PyTorch's that `accelerate` has swapped counts as an
-instance too.
+Instance, batch and group norm also take `negative_slope`, and have
+`forward(input, residual=None, *, mask=None)`. The residual is added before the activation, and the
+mask is true where the input is valid. A layer of PyTorch's that `accelerate` has swapped counts as
+an instance too.
 
 Layer and RMS norm also take `dim` and `weight_offset`. `forward(input, add=None)` adds before the
 norm, and then returns the result and the sum.

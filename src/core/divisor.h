@@ -24,6 +24,12 @@ class Divisor {
 
   RIDGELINE_INLINE operator int64_t() const { return value_; }
 
+  /// For a dividend and a divisor below 2^31, for which the reciprocal's upper half is enough.
+  RIDGELINE_INLINE std::uint32_t divide_small(std::uint32_t dividend) const {
+    const auto magic = static_cast<std::uint32_t>(magic_ >> 32) + 1;
+    return (static_cast<std::uint32_t>(std::uint64_t{dividend} * magic >> 32) + dividend) >> shift_;
+  }
+
   template <class Integer, std::same_as<Divisor> Self>
   friend RIDGELINE_INLINE int64_t operator/(const Integer& dividend, const Self& divisor) {
     const auto n = static_cast<std::uint64_t>(dividend);

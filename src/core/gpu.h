@@ -2,6 +2,8 @@
 
 #include <string>
 
+#include "ridgeline/context.h"
+
 namespace ridgeline {
 
 /// What a plan may know about a card.
@@ -21,5 +23,14 @@ struct Gpu {
   /// Programmatic dependent launch.
   bool chains_launches() const { return target >= 90; }
 };
+
+/// Those that a kernel may count on having at once. Throws if the reserve is no count.
+int free_multiprocessors(const Gpu& gpu, const Context& context);
+
+/// The card as a plan should see it that runs on so many multiprocessors.
+inline Gpu with_multiprocessors(Gpu gpu, int multiprocessors) {
+  gpu.multiprocessors = multiprocessors;
+  return gpu;
+}
 
 }  // namespace ridgeline

@@ -19,6 +19,12 @@ class Mailbox {
  public:
   static constexpr int kEmptyByte = 0xff;
 
+  __device__ __forceinline__ void clear() {
+    Words<Mail> words;
+    for (auto& word : words.at) word = kEmpty;
+    mail_ = std::bit_cast<Mail>(words);
+  }
+
   __device__ __forceinline__ void post(Value value) {
     const auto given = std::bit_cast<Words<Value>>(value);
     Words<Mail> words{};
@@ -27,42 +33,57 @@ class Mailbox {
     store_relaxed(&mail_, std::bit_cast<Mail>(words));
   }
 
-  /// Waits for `count` mailboxes and merges them. A whole warp calls this, and its first thread
-  /// gets the result.
-  static __device__ __forceinline__ Value receive_all(const Mailbox* boxes, int count) {
-    constexpr int kAtOnce = 8;
-    // A cooperative launch guarantees the senders. Should one still not come, fail, not hang.
-    int patience = 1 << 24;
+  __device__ __forceinline__ Value receive() const {
+    for (int patience = kPatience;; pause(0)) {
+      const auto mail = std::bit_cast<Words<Mail>>(load_relaxed(&mail_));
+      if (!is_missing(mail)) return opened(mail);
+      if (--patience == 0) __trap();
+    }
+  }
+
+  /// Waits for `count` mailboxes and merges them. A whole warp calls this. Each `lanes` of its
+  /// threads share the same mailboxes, and the first of them gets the result.
+  template <int kAtOnce, unsigned kPauseNanoseconds>
+  static __device__ __forceinline__ Value receive_all(const Mailbox* boxes, int count, int lanes) {
+    int patience = kPatience;
     Value total{};
 #pragma unroll 1
-    for (int first = threadIdx.x % kWarp; first < count; first += kAtOnce * kWarp) {
+    for (int first = threadIdx.x & (lanes - 1); first < count; first += kAtOnce * lanes) {
       Words<Mail> mail[kAtOnce] = {};
       bool missing[kAtOnce];
-      for (int i = 0; i < kAtOnce; ++i) missing[i] = first + i * kWarp < count;
+      for (int i = 0; i < kAtOnce; ++i) missing[i] = first + i * lanes < count;
       while (true) {
         for (int i = 0; i < kAtOnce; ++i) {
           if (missing[i]) {
-            mail[i] = std::bit_cast<Words<Mail>>(load_relaxed(&boxes[first + i * kWarp].mail_));
+            mail[i] = std::bit_cast<Words<Mail>>(load_relaxed(&boxes[first + i * lanes].mail_));
           }
         }
         bool any = false;
         for (int i = 0; i < kAtOnce; ++i) any |= missing[i] = is_missing(mail[i]);
         if (!any) break;
         if (--patience == 0) __trap();
-        __nanosleep(200);
+        pause(kPauseNanoseconds);
       }
       Value values[kAtOnce];
-      for (int i = 0; i < kAtOnce; ++i) memcpy(&values[i], &mail[i], sizeof(Value));
+      for (int i = 0; i < kAtOnce; ++i) values[i] = opened(mail[i]);
       for (int width = kAtOnce / 2; width > 0; width /= 2) {
         for (int i = 0; i < width; ++i) values[i] = merge(values[i], values[i + width]);
       }
       total = merge(total, values[0]);
     }
-    return reduce_lanes(total, kWarp);
+    return reduce_lanes(total, lanes);
   }
 
  private:
   static constexpr std::uint32_t kEmpty = ~0U;
+  // A cooperative launch guarantees the senders. Should one still not come, fail, not hang.
+  static constexpr int kPatience = 1 << 24;
+
+  static __device__ __forceinline__ Value opened(const Words<Mail>& mail) {
+    Value value;
+    memcpy(&value, &mail, sizeof(Value));
+    return value;
+  }
 
   static __device__ __forceinline__ bool is_missing(const Words<Mail>& mail) {
     std::uint32_t highest = 0;

@@ -9,7 +9,7 @@ template <class T>
 inline constexpr int kFullPack = kPackBytes / sizeof(T);
 
 /// Whether a load is the last use of its data, which may then leave the caches first.
-enum class Reuse { again, never };
+enum class Reuse : std::uint8_t { again, never };
 
 template <class T, int V>
 struct Pack;

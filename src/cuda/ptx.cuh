@@ -48,8 +48,22 @@ __device__ __forceinline__ std::byte* aligned_shared_memory() {
   return aligned_shared;
 }
 
-/// That address and the thread's index, for tight loops, where the assembler would read both anew
-/// from slow special registers. It cannot see through a shuffle. The whole warp must call these.
+/// The same, beside static shared memory, and aligned for a pack.
+__device__ __forceinline__ uint4* dynamic_shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return dynamic_shared;
+}
+
+/// The block's one T in static shared memory.
+template <class T>
+__device__ __forceinline__ T& static_shared() {
+  __shared__ T value;
+  return value;
+}
+
+/// The aligned address and the thread's index, for tight loops, where the assembler would read both
+/// anew from slow special registers. It cannot see through a shuffle. The whole warp must call
+/// these.
 __device__ __forceinline__ std::byte* held_shared_memory() {
   const std::uint32_t address = __shfl_sync(~0U, shared_address(aligned_shared_memory()), 0);
   return static_cast<std::byte*>(__cvta_shared_to_generic(address));
@@ -105,14 +119,38 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 #endif
 }
 
-/// The same for the first `bytes` only. The rest become zero. From sm_80 on.
+/// How soon L2 gives up the lines that a copy brings in. From sm_80 on.
+struct CachePolicy {
+  std::uint64_t bits;
+
+  static __device__ __forceinline__ CachePolicy evict_first() {
+    CachePolicy policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy.bits));
+    return policy;
+  }
+
+  static __device__ __forceinline__ CachePolicy evict_normal() {
+    CachePolicy policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy.bits));
+    return policy;
+  }
+};
+
+__device__ __forceinline__ void copy_async(void* shared, const void* global, CachePolicy policy) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+      "l"(global), "l"(policy.bits)
+      : "memory");
+}
+
+/// A copy of the first `bytes` only. The rest become zero. From sm_80 on.
 __device__ __forceinline__ void copy_async(void* shared, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                "l"(global), "r"(bytes)
                : "memory");
 }
 
-/// The same for a value of 4 or 8 bytes, which goes through L1.
+/// A copy of a value of 4 or 8 bytes, which goes through L1.
 template <class T>
 __device__ __forceinline__ void copy_value_async(T* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
@@ -149,6 +187,11 @@ __device__ __forceinline__ void prefetch_to_l2(const void* global, std::uint32_t
 
 __device__ __forceinline__ void prefetch_to_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+/// Between two looks at what another block will write.
+__device__ __forceinline__ void pause(unsigned nanoseconds) {
+  if (nanoseconds > 0) __nanosleep(nanoseconds);
 }
 
 /// Accesses that other blocks of a running kernel see. Each word is atomic on its own.

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 
+#include "core/activation.h"
 #include "core/table.h"
 #include "norm/problem.h"
+#include "norm/validity.h"
 
 namespace ridgeline::norm {
 
@@ -24,7 +26,8 @@ struct Call {
   const void* input = nullptr;
   const void* residual = nullptr;
   Table weight, bias, input_bias, slope;  // by sample and channel
-  Table mean, variance;                   // by sample and group
+  Table mean, variance, count;            // by sample and group
+  Validity valid;
   /// The reduction's partial results, [cell][parts].
   void* partials = nullptr;
   Divisor parts = 0;
@@ -48,12 +51,23 @@ struct BackwardCall : Call {
   void* corrections = nullptr;
 };
 
+/// Whether a masked call has GPU kernels of its own. The others share a general one.
+inline bool is_usual_with_mask(const Problem& problem, Activation activation, bool adds) {
+  const bool simple =
+      activation == Activation::none || is_gate(activation) || activation == Activation::silu;
+  return simple && !adds && problem.size() < Validity::kSmallElements;
+}
+
 /// Which of the stages reduce -> merge -> apply a call needs.
 struct Stages {
   bool backward = false;
   bool reduce = false, merge = false, apply = false;
   /// Backward takes `ExtraGradientSums`: for PReLU, and for an input bias that does not cancel.
   bool extra_sums = false;
+  /// With a mask, `Validity::block`. No pack or vector may straddle a multiple of it.
+  int64_t mask_block = 0;
+  /// A masked call that takes the GPU's general kernels, which have the three stages apart.
+  bool unusual = false;
 
   /// In a partial result.
   int numbers() const { return extra_sums ? 4 : backward ? 2 : 3; }

@@ -19,7 +19,7 @@ template <class Args>
 void run(const Args& args, const NormOptions& options, const Context& context) {
   const Trace trace(op_name(options.kind, Prepared<Args>::kBackward));
   const auto prepared = prepare(args, options);
-  trace.run([&] { prepared.run(context); }, [&] { return prepared.describe(); });
+  trace.run([&] { prepared.run(context); }, [&] { return prepared.describe(context); });
 }
 
 }  // namespace

@@ -27,9 +27,9 @@ RIDGELINE_INLINE A inverse_deviation(const Call& call, A variance) {
                                          : quick_inverse_root(variance + eps);
 }
 
-/// Backward recomputes the activation's input from these, so both passes must get the same bits.
+/// The coefficients for a mean of zero and a deviation of one.
 template <class A>
-RIDGELINE_INLINE Coefficients<A> normalising(const Call& call, Cell cell, A mean, A variance) {
+RIDGELINE_INLINE Coefficients<A> affine(const Call& call, Cell cell) {
   // Most calls have neither, and even an absent table costs a GPU two dozen instructions.
   A input_bias = 0, slope = static_cast<A>(call.negative_slope);
   if (call.input_bias || call.slope) {
@@ -38,7 +38,23 @@ RIDGELINE_INLINE Coefficients<A> normalising(const Call& call, Cell cell, A mean
   }
   const A weight = call.weight.get<A>(cell.sample, cell.channel, 1);
   const A bias = call.bias.get<A>(cell.sample, cell.channel);
-  return {mean - input_bias, weight * inverse_deviation(call, variance), bias, slope, 0, 0};
+  return {-input_bias, weight, bias, slope, 0, 0};
+}
+
+/// Backward recomputes the activation's input from these, so both passes must get the same bits.
+template <class A>
+RIDGELINE_INLINE Coefficients<A> normalising(const Call& call, Coefficients<A> affine, A mean,
+                                             A variance) {
+  affine.centre += mean;
+  affine.scale *= inverse_deviation(call, variance);
+  return affine;
+}
+
+/// The values in a cell's statistic, once forward has published it.
+template <class A>
+RIDGELINE_INLINE A count_of(const Call& call, Cell cell) {
+  if (call.count) return call.count.at<A>(cell.sample, call.problem.group_of(cell));
+  return static_cast<A>(call.problem.values_per_statistic());
 }
 
 template <class A>
@@ -52,7 +68,7 @@ struct ForwardPass : ForwardCall {
   using Total = Moments<A>;
 
   struct Summary {
-    A mean, variance;
+    A mean, variance, count;
   };
 
   RIDGELINE_INLINE Coefficients<A> prior(Cell /*cell*/) const { return {}; }
@@ -66,26 +82,36 @@ struct ForwardPass : ForwardCall {
 
   RIDGELINE_INLINE Summary conclude(Total total, Cell /*cell*/) const {
     if (scaling == Scaling::length) {
-      return {0, std::sqrt(total.m2 + total.count * total.mean * total.mean)};
+      return {0, std::sqrt(total.m2 + total.count * total.mean * total.mean), total.count};
     }
-    return {total.mean, total.count == 0 ? 0 : quick_divide(total.m2, total.count)};
+    // Where all is padding, the inverse deviation must be finite even if eps is zero.
+    if (total.count == 0) return {0, static_cast<A>(valid ? 1 : 0), 0};
+    return {total.mean, quick_divide(total.m2, total.count), total.count};
   }
 
   RIDGELINE_INLINE void publish(Summary summary, Cell cell) const {
     if (mean) mean.at<A>(cell.sample, problem.group_of(cell)) = summary.mean;
     variance.at<A>(cell.sample, problem.group_of(cell)) = summary.variance;
-    if (problem.samples == 1) track(cell.channel, summary, own_count());
+    if (count) count.at<A>(cell.sample, problem.group_of(cell)) = summary.count;
+    if (problem.samples == 1 && running_mean) track(cell.channel, as_batch(summary));
   }
 
   RIDGELINE_INLINE Summary published(Cell cell) const {
     const int64_t group = problem.group_of(cell);
     // Choosing a table and then reading it would make the GPU wait for one load after another.
-    if (frozen) return {running_mean.get<A>(0, group), running_var.get<A>(0, group)};
-    return {mean ? mean.at<A>(cell.sample, group) : 0, variance.at<A>(cell.sample, group)};
+    if (frozen) return {running_mean.get<A>(0, group), running_var.get<A>(0, group), 0};
+    return {mean ? mean.at<A>(cell.sample, group) : 0, variance.at<A>(cell.sample, group), 0};
+  }
+
+  /// What `coefficients` reads from memory, for a kernel that does so before it has the summary.
+  RIDGELINE_INLINE Coefficients<A> parameters(Cell cell) const { return affine<A>(*this, cell); }
+
+  RIDGELINE_INLINE Coefficients<A> coefficients(Summary summary, Coefficients<A> parameters) const {
+    return normalising(*this, parameters, summary.mean, summary.variance);
   }
 
   RIDGELINE_INLINE Coefficients<A> coefficients(Summary summary, Cell cell) const {
-    return normalising(*this, cell, summary.mean, summary.variance);
+    return coefficients(summary, parameters(cell));
   }
 
   // Evaluation saves a copy of the running statistics, which may change before backward runs.
@@ -99,36 +125,37 @@ struct ForwardPass : ForwardCall {
     return frozen ? 0 : int64_t{problem.samples};
   }
 
-  RIDGELINE_INLINE Sums<A> finish_term(int64_t channel, int64_t sample) const {
-    return {mean.at<A>(sample, channel), variance.at<A>(sample, channel)};
+  RIDGELINE_INLINE SampleSums<A> finish_term(int64_t channel, int64_t sample) const {
+    const A values = problem.size() == 0 ? 0 : count_of<A>(*this, {sample, channel});
+    return as_batch({mean.at<A>(sample, channel), variance.at<A>(sample, channel), values});
   }
 
-  RIDGELINE_INLINE void finish(int64_t job, Sums<A> sums) const {
+  RIDGELINE_INLINE void finish(int64_t job, SampleSums<A> sums) const {
     if (frozen) {
       const Cell cell = problem.cell_at(job);
       const Summary running = published(cell);
       mean.at<A>(cell.sample, cell.channel) = running.mean;
       variance.at<A>(cell.sample, cell.channel) = running.variance;
     } else {
-      const auto samples = static_cast<A>(problem.samples);
-      track(job, {sums.first / samples, sums.second / samples}, own_count());
+      track(job, sums);
     }
   }
 
-  /// Takes a batch of `count` values into the running statistics.
-  RIDGELINE_INLINE void track(int64_t channel, Summary batch, A count) const {
-    if (!running_mean || count == 0) return;
+  static RIDGELINE_INLINE SampleSums<A> as_batch(Summary one) {
+    if (one.count == 0) return {};
+    return {1, one.mean, one.count == 1 ? 0 : one.variance * (one.count / (one.count - 1))};
+  }
+
+  /// Takes a batch into the running statistics.
+  RIDGELINE_INLINE void track(int64_t channel, SampleSums<A> batch) const {
+    if (!running_mean || batch.samples == 0) return;
+    // Both loads come before any store, so that a GPU waits for them together.
+    const A old_mean = running_mean.get<A>(0, channel), old_var = running_var.get<A>(0, channel);
     if (channel == 0 && num_batches_tracked != nullptr) ++*num_batches_tracked;
     const auto rate = static_cast<A>(momentum);
     if (rate == 0) return;
-    const A unbiased = count == 1 ? 0 : batch.variance * (count / (count - 1));
-    running_mean.set(0, channel, (1 - rate) * running_mean.get<A>(0, channel) + rate * batch.mean);
-    running_var.set(0, channel, (1 - rate) * running_var.get<A>(0, channel) + rate * unbiased);
-  }
-
- private:
-  RIDGELINE_INLINE A own_count() const {
-    return problem.size() == 0 ? 0 : static_cast<A>(problem.values_per_statistic());
+    running_mean.set(0, channel, (1 - rate) * old_mean + rate * (batch.mean / batch.samples));
+    running_var.set(0, channel, (1 - rate) * old_var + rate * (batch.variance / batch.samples));
   }
 };
 
@@ -146,7 +173,7 @@ struct BackwardPass : BackwardCall {
 
   RIDGELINE_INLINE Coefficients<A> prior(Cell cell) const {
     const int64_t group = problem.group_of(cell);
-    return normalising(*this, cell, mean ? mean.at<A>(cell.sample, group) : 0,
+    return normalising(*this, affine<A>(*this, cell), mean ? mean.at<A>(cell.sample, group) : 0,
                        variance.at<A>(cell.sample, group));
   }
 
@@ -162,7 +189,7 @@ struct BackwardPass : BackwardCall {
     if (scaling == Scaling::length) {
       return {length_gain(total.dz_d, variance.at<A>(0, cell.channel), inverse), 0};
     }
-    const A factor = quick_divide(-inverse, static_cast<A>(problem.values_per_statistic()));
+    const A factor = quick_divide(-inverse, std::max<A>(count_of<A>(*this, cell), 1));
     return {total.dz_d * inverse * factor * inverse, total.dz * factor};
   }
 
@@ -172,11 +199,17 @@ struct BackwardPass : BackwardCall {
     return corrections != nullptr ? *correction(cell) : Summary{};
   }
 
+  RIDGELINE_INLINE Coefficients<A> parameters(Cell cell) const { return prior(cell); }
+
+  static RIDGELINE_INLINE Coefficients<A> coefficients(Summary summary,
+                                                       Coefficients<A> parameters) {
+    parameters.gain = summary.gain;
+    parameters.offset = summary.offset;
+    return parameters;
+  }
+
   RIDGELINE_INLINE Coefficients<A> coefficients(Summary summary, Cell cell) const {
-    Coefficients<A> result = prior(cell);
-    result.gain = summary.gain;
-    result.offset = summary.offset;
-    return result;
+    return coefficients(summary, parameters(cell));
   }
 
   // A job per channel for parameters that samples share, then one per cell for the others.
@@ -197,7 +230,11 @@ struct BackwardPass : BackwardCall {
     const Cell cell =
         job < problem.channels ? Cell{term / parts, job} : problem.cell_at(job - problem.channels);
     const int64_t part = term % parts;
-    Total total = static_cast<const Total*>(partials)[problem.index_of(cell) * parts + part];
+    const auto* totals = static_cast<const Total*>(partials);
+    return finish_term(totals[problem.index_of(cell) * parts + part], cell, part);
+  }
+
+  RIDGELINE_INLINE Total finish_term(Total total, Cell cell, int64_t part) const {
     if constexpr (kExtra) total.d = input_gradient_sum(total, cell, part);
     total.dz_d *= inverse_deviation_of(cell);
     return total;
@@ -228,8 +265,8 @@ struct BackwardPass : BackwardCall {
     if (!grad_input_bias || bias_cancels(problem, frozen)) return 0;
     const Coefficients<A> c = coefficients(published(cell), cell);
     if (frozen) return total.dz * c.scale;
-    const auto count = static_cast<A>(part == 0 ? problem.repeats * problem.run : 0);
-    return total.dz * c.scale + total.d * c.gain + count * c.offset;
+    const A values = part == 0 ? count_of<A>(*this, cell) / static_cast<A>(problem.group_size) : 0;
+    return total.dz * c.scale + total.d * c.gain + values * c.offset;
   }
 
   RIDGELINE_INLINE A inverse_deviation_of(Cell cell) const {

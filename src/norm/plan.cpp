@@ -5,14 +5,13 @@
 #include <optional>
 
 #include "core/text.h"
+#include "norm/held_plan.h"
 
 namespace ridgeline::norm {
 namespace {
 
 constexpr int kWarp = 32;
 constexpr int kLinePacks = 128 / kPackBytes;
-// More values per accumulator would cost digits.
-constexpr int kMaxPacksPerThread = 256;
 
 int power_of_two_within(int64_t wanted, int least, int most) {
   return static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<int64_t>(wanted, least, most)));
@@ -22,17 +21,17 @@ struct Planner {
   const Problem& problem;
   const Gpu& gpu;
   const Tuning& tuning;
-  bool backward;
+  Stages stages;
   int pack;
 
   int64_t run_packs() const { return std::max<int64_t>(problem.run / pack, 1); }
   int64_t wave() const {
-    return int64_t{gpu.multiprocessors} * blocks_per_multiprocessor(backward, gpu.target);
+    return int64_t{gpu.multiprocessors} * blocks_per_multiprocessor(stages.backward, gpu.target);
   }
   bool forces(Strategy strategy) const { return tuning.forced == strategy; }
 
   bool prefers_columns() const {
-    if (forces(Strategy::columns) || forces(Strategy::tile)) return true;
+    if (forces(Strategy::columns) || forces(Strategy::tile) || forces(Strategy::held)) return true;
     if (tuning.forced) return false;
     // Each column has a partial result, which only enough repeats pay for.
     const bool short_runs = problem.run * element_bytes(problem.dtype) < tuning.short_run_bytes;
@@ -138,8 +137,10 @@ struct Planner {
   bool has_few_statistics() const { return problem.statistics() <= 4 * wave(); }
 
   ResidentSplit resident_pieces(int most_bytes) const {
-    const int pack_bytes = kPackBytes * (backward ? 2 : 1);
-    ResidentSplit split{.rows = cut_runs(0, most_bytes / pack_bytes / kLinePacks * kLinePacks)};
+    const int window_bytes = stages.mask_block != 0 ? sizeof(Validity::Window) : 0;
+    const int pack_bytes = kPackBytes * (stages.backward ? 2 : 1) + window_bytes;
+    ResidentSplit split{
+        .rows = cut_runs(0, std::max(most_bytes / pack_bytes / kLinePacks, 1) * kLinePacks)};
     split.tile_bytes = static_cast<int>(split.rows.piece_size / pack * pack_bytes);
     split.team = problem.group_size * split.rows.parts(problem);
     return split;
@@ -158,10 +159,13 @@ struct Planner {
 
   std::optional<ResidentSplit> pipeline() const {
     constexpr int kReservedBytes = 1024 + kPipelineStateBytes;  // the first by the driver
-    ResidentSplit split = resident_pieces(tuning.pipeline_tile_bytes);
+    // A mask's windows must not halve a backward piece, and its instructions need more threads.
+    const bool masked = stages.mask_block != 0;
+    ResidentSplit split = resident_pieces(tuning.pipeline_tile_bytes / 8 * (masked ? 9 : 8));
+    const int thread_bytes =
+        masked ? ceil_div(tuning.pipeline_thread_bytes, 2) : tuning.pipeline_thread_bytes;
     const int64_t pieces = problem.statistics() * split.team;
-    split.rows.lanes =
-        power_of_two_within(split.tile_bytes / tuning.pipeline_thread_bytes, kWarp, kPipelineLanes);
+    split.rows.lanes = power_of_two_within(split.tile_bytes / thread_bytes, kWarp, kPipelineLanes);
     split.blocks = std::min<int64_t>(gpu.multiprocessors, pieces);
     split.slots = std::min((gpu.shared_bytes - kReservedBytes) / split.tile_bytes, kMaxSlots);
 
@@ -203,15 +207,27 @@ Plan make_plan(const Problem& problem, Stages stages, bool aligned, const Gpu& g
   plan.chained = gpu.chains_launches() && tuning.hopper != 0;
   if (problem.size() == 0) return plan;
 
-  const Planner planner{problem, gpu, tuning, stages.backward, plan.pack};
-  const bool fuses = stages.merge && stages.apply && plan.pack > 1 &&
+  Planner planner{problem, gpu, tuning, stages, plan.pack};
+  if (planner.prefers_columns() && stages.mask_block % plan.pack != 0) plan.pack = planner.pack = 1;
+  const bool masked = stages.mask_block != 0;
+  const bool fuses = stages.merge && stages.apply && plan.pack > 1 && !stages.unusual &&
                      !planner.forces(Strategy::rows) && !planner.forces(Strategy::columns);
   if (planner.prefers_columns()) {
-    const auto tile = fuses ? planner.tile() : std::nullopt;
+    const auto tile =
+        fuses && !masked && !planner.forces(Strategy::held) ? planner.tile() : std::nullopt;
     plan.strategy = tile ? Strategy::tile : Strategy::columns;
     plan.reduce_columns = tile ? *tile : planner.reduce_columns();
     plan.apply_columns = tile ? *tile : planner.apply_columns();
     plan.parts = plan.reduce_columns.parts(problem);
+    const auto held = fuses && !tile && !planner.forces(Strategy::tile)
+                          ? plan_held(problem, stages, gpu, tuning, gpu.multiprocessors)
+                          : std::nullopt;
+    if (held) {
+      plan.strategy = Strategy::held;
+      plan.held = *held;
+      // The mailboxes as well, each of which may be larger than a partial result.
+      plan.parts = std::max<int64_t>(plan.parts, 2 * (held->shares + 1));
+    }
   } else {
     plan.reduce_rows = planner.rows(tuning.row_reduce_packs);
     plan.apply_rows = planner.rows(tuning.row_apply_packs);
@@ -224,16 +240,31 @@ Plan make_plan(const Problem& problem, Stages stages, bool aligned, const Gpu& g
     }
   }
   const bool in_stages = plan.strategy == Strategy::rows || plan.strategy == Strategy::columns;
-  if (const auto block = fuses && in_stages ? planner.block() : std::nullopt) {
+  if (const auto block = fuses && !masked && in_stages ? planner.block() : std::nullopt) {
     plan.strategy = Strategy::block;
     plan.reduce_rows = *block;
     plan.parts = block->parts(problem);
   }
   const bool block_per_statistic = plan.strategy == Strategy::block ||
                                    (plan.strategy == Strategy::resident && plan.resident.team == 1);
-  plan.finishes = stages.backward && block_per_statistic && problem.samples == 1 &&
-                  planner.has_few_statistics();
+  const bool has_all_terms = plan.strategy == Strategy::held
+                                 ? !stages.extra_sums
+                                 : block_per_statistic && planner.has_few_statistics();
+  plan.finishes = stages.backward && problem.samples == 1 && has_all_terms;
   if (!stages.reduce) plan.parts = 0;
+  return plan;
+}
+
+Plan leave_room(Plan plan, const Problem& problem, const Gpu& gpu, const Tuning& tuning) {
+  if (plan.strategy == Strategy::held) {
+    const auto held = plan_held(problem, plan.stages, gpu, tuning, plan.held.shares);
+    plan.held = held.value_or(HeldSplit{});
+    if (!held) plan.strategy = Strategy::columns;
+  } else if (plan.strategy == Strategy::resident && plan.resident.team > 1) {
+    const auto pipeline = Planner{problem, gpu, tuning, plan.stages, plan.pack}.pipeline();
+    plan.resident = pipeline.value_or(ResidentSplit{});
+    if (!pipeline) plan.strategy = Strategy::rows;
+  }
   return plan;
 }
 
@@ -254,9 +285,13 @@ std::string to_string(const Plan& plan) {
       return concat(head, " tiles=", to_string(plan.reduce_columns));
     case Strategy::block:
       return concat(head, " pieces=", to_string(plan.reduce_rows));
+    case Strategy::held:
+      return concat(head, " tiles=", plan.held.tiles, "x", plan.held.tile_packs,
+                    " teams=", plan.held.teams, "x", plan.held.shares, " steps=", plan.held.steps,
+                    " blocks=", plan.held.blocks());
     default:
       return concat(head, " pieces=", to_string(plan.resident.rows), " team=", plan.resident.team,
-                    " slots=", plan.resident.slots);
+                    " slots=", plan.resident.slots, " blocks=", plan.resident.blocks);
   }
 }
 

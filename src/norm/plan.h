@@ -24,7 +24,7 @@ struct ResidentSplit {
 };
 
 /// How a call runs on a GPU. The members of other strategies are unused, except that `resident`
-/// falls back on `rows` if its blocks cannot all run at once.
+/// falls back on `rows`, and `held` on `columns`, if their blocks cannot all run at once.
 struct Plan {
   Strategy strategy = Strategy::rows;
   Stages stages;
@@ -34,6 +34,7 @@ struct Plan {
   RowSplit reduce_rows, apply_rows;           // `block` uses the first for both
   ColumnSplit reduce_columns, apply_columns;  // `tile` uses the first for both
   ResidentSplit resident;
+  HeldSplit held;
   /// With one sample, a block has all that its channels' gradients sum over, and writes them.
   bool finishes = false;
 
@@ -44,6 +45,10 @@ struct Plan {
 /// `aligned`: every large tensor starts on a pack boundary.
 Plan make_plan(const Problem& problem, Stages stages, bool aligned, const Gpu& gpu,
                const Tuning& tuning);
+
+/// The same plan for a card with fewer multiprocessors: blocks that wait for each other fit on it,
+/// and need no more workspace than before. Other kernels share a card well as they are.
+Plan leave_room(Plan plan, const Problem& problem, const Gpu& gpu, const Tuning& tuning);
 
 /// The threads that share a small reduction: up to a warp, or else a block.
 int lanes_for_terms(int64_t terms);

@@ -81,8 +81,8 @@ class Prepared {
     }
     stage_tensors();
     if (on_gpu()) {
-      plan_ = make_plan(problem, stages_, staging_.aligned(), cuda::gpu(check_.device.index),
-                        tuning_from_environment());
+      gpu_ = &cuda::gpu(check_.device.index);
+      plan_ = make_plan(problem, stages_, staging_.aligned(), *gpu_, tuning_from_environment());
     } else {
       cpu_plan_ = make_cpu_plan(problem, stages_);
     }
@@ -96,36 +96,58 @@ class Prepared {
     partials_ = workspace_.reserve(problem.cells() * parts_in_memory * stages_.numbers() * number);
     summarised_ = (stages_.merge || work == Work::apply);
     if constexpr (!kBackward) summarised_ = summarised_ && !args.variance;
-    summaries_ = workspace_.reserve(summarised_ ? problem.statistics() * 2 * number : 0);
+    summaries_ = workspace_.reserve(summarised_ ? problem.statistics() * kSummary * number : 0);
   }
 
   std::size_t workspace_bytes() const { return workspace_.bytes(); }
 
   auto call(const Context& context) const { return bind(args_, context); }
 
+  /// Throws what `run` would, before anything is written.
+  void check(const Context& context) const {
+    check_.workspace(context, workspace_bytes());
+    if (on_gpu()) free_multiprocessors(*gpu_, context);
+  }
+
   void run(const Context& context) const {
     check_.workspace(context, workspace_bytes());
     if (description_.problem.channels == 0) return;
     const auto call = this->call(context);
+    const Plan plan = on_gpu() ? gpu_plan(context) : Plan{};
     staging_.copy_in(context);
+    if (mask_) mask_->fill_windows(context);
     if (!on_gpu()) {
       run_on_cpu(call, {cpu_plan_, stages_, in_workspace(context, scratch_), context.threads});
     } else if constexpr (cuda::kBuilt) {
       with_floating(call.problem.dtype, [&]<class T>(T) {
-        run_on_gpu<T>(call, plan_, check_.device.index, context.stream);
+        run_on_gpu<T>(call, plan, check_.device.index, context.stream);
       });
     }
     staging_.copy_out(context);
   }
 
-  std::string describe() const {
+  std::string describe(const Context& context) const {
     return concat(args_.input.sizes, " ", args_.input.dtype, " ", check_.device,
-                  " plan=", on_gpu() ? to_string(plan_) : to_string(cpu_plan_),
+                  " plan=", on_gpu() ? to_string(gpu_plan(context)) : to_string(cpu_plan_),
                   " copies=", staging_.copies(), " workspace=", workspace_bytes());
   }
 
  private:
+  static constexpr int kSummary = kBackward ? 2 : 3;  // numbers
+
   bool on_gpu() const { return check_.device.type == DeviceType::cuda; }
+
+  bool adds() const {
+    if constexpr (kBackward) return args_.mask || args_.residual || args_.grad_residual;
+    return args_.residual.has_value();
+  }
+
+  Plan gpu_plan(const Context& context) const {
+    const int free = free_multiprocessors(*gpu_, context);
+    if (free == gpu_->multiprocessors) return plan_;
+    return leave_room(plan_, description_.problem, with_multiprocessors(*gpu_, free),
+                      tuning_from_environment());
+  }
 
   bool merges_on_chip() const {
     return on_gpu() && (plan_.strategy == Strategy::tile ||
@@ -142,12 +164,19 @@ class Prepared {
     } else if (stages_.apply) {
       staging_.add(&args_.output, workspace_);
     }
+    if (args_.valid && description_.problem.size() > 0) {
+      stages_.mask_block =
+          mask_.emplace(*args_.valid, args_.input.sizes, description_.strides, workspace_).block();
+      stages_.unusual = stages_.extra_sums ||
+                        !is_usual_with_mask(description_.problem, options_.activation, adds());
+    }
   }
 
   Call bind_common(const Context& context) const {
     return {.problem = description_.problem,
             .scaling = scaling_,
             .activation = options_.activation,
+            .adds = adds(),
             .frozen = !options_.use_input_stats,
             .eps = options_.eps,
             .negative_slope = options_.negative_slope,
@@ -159,6 +188,8 @@ class Prepared {
             .slope = table_of(args_.slope),
             .mean = table_of(args_.mean),
             .variance = table_of(args_.variance),
+            .count = table_of(args_.count),
+            .valid = mask_ ? mask_->validity(context) : Validity{},
             .partials = in_workspace(context, partials_),
             .parts = parts_};
   }
@@ -166,7 +197,6 @@ class Prepared {
   ForwardCall bind(const NormForwardArgs& args, const Context& context) const {
     ForwardCall call{bind_common(context)};
     call.output = staging_.data(&args.output, context);
-    call.adds = args.residual.has_value();
     call.mask = data_of<std::uint8_t>(args.mask);
     call.running_mean = table_of(args.running_mean);
     call.running_var = table_of(args.running_var);
@@ -174,9 +204,13 @@ class Prepared {
     call.momentum = options_.momentum;
     if (!args.variance && stages_.merge) {  // nothing is saved, so they live in the workspace
       const DType dtype = wide_dtype(call.problem.dtype);
-      call.mean = {in_workspace(context, summaries_), dtype, 2 * call.problem.groups, 2};
-      call.variance = call.mean;
-      call.variance.data = in_workspace(context, summaries_ + element_bytes(dtype));
+      const auto field = [&](int index) {
+        return Table{in_workspace(context, summaries_ + index * element_bytes(dtype)), dtype,
+                     kSummary * call.problem.groups, kSummary};
+      };
+      call.mean = field(0);
+      call.variance = field(1);
+      if (mask_) call.count = field(2);
     }
     return call;
   }
@@ -184,7 +218,6 @@ class Prepared {
   BackwardCall bind(const NormBackwardArgs& args, const Context& context) const {
     BackwardCall call{bind_common(context)};
     call.grad_output = staging_.data(&args.grad_output, context);
-    call.adds = args.mask || args.residual || args.grad_residual;
     call.mask = data_of<const std::uint8_t>(args.mask);
     call.grad_input = staging_.data(pointer_to(args.grad_input), context);
     call.grad_residual = staging_.data(pointer_to(args.grad_residual), context);
@@ -203,6 +236,8 @@ class Prepared {
   Description description_;
   Stages stages_;
   Staging staging_;
+  std::optional<MaskStaging> mask_;
+  const Gpu* gpu_ = nullptr;
   Plan plan_;
   CpuPlan cpu_plan_;
   int64_t parts_ = 0;

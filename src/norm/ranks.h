@@ -13,7 +13,7 @@ struct Shares {
   Table first, second;
 };
 
-/// Completes this rank's share, whose sums the ordinary stages have written.
+/// Completes this rank's share in backward, whose sums the ordinary stages have written.
 template <class A>
 struct Offer {
   Shares own;
@@ -43,7 +43,8 @@ struct JoinForward {
     const auto summary = pass.conclude(total, {0, channel});
     pass.mean.template at<A>(0, channel) = summary.mean;
     pass.variance.template at<A>(0, channel) = summary.variance;
-    pass.track(channel, summary, total.count);
+    pass.count.set(0, channel, total.count);
+    pass.track(channel, pass.as_batch(summary));
   }
 };
 
@@ -59,14 +60,11 @@ struct JoinBackward {
       count += all.count.at<A>(rank, channel);
       sums = merge(sums, {all.first.at<A>(rank, channel), all.second.at<A>(rank, channel)});
     }
+    count = pass.count.template get<A>(0, channel, count);
     const A inverse = inverse_deviation(pass, pass.variance.template at<A>(0, channel));
     const A factor = -pass.weight.template get<A>(0, channel, 1) * inverse / count;
     pass.publish({sums.dz_d * factor * inverse, sums.dz * factor}, {0, channel});
   }
 };
-
-/// Instantiated for these three.
-template <class Step>
-void each_channel_on_gpu(const Step& step, int64_t channels, int device, void* stream);
 
 }  // namespace ridgeline::norm

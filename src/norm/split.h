@@ -18,6 +18,19 @@ inline constexpr int kMaxResidentBytes = 47 * 1024;
 inline constexpr int kPipelineLanes = 512;
 inline constexpr int kMaxSlots = 7;
 
+/// More values per accumulator would cost digits.
+inline constexpr int kMaxPacksPerThread = 256;
+
+/// The held kernel's block. In a *step* each thread copies two packs, and a *slot* of shared memory
+/// holds them. The ring is the slots that are used over and over, and the steps in flight.
+inline constexpr int kHeldThreads = 512;
+inline constexpr int kStepPacks = 2;
+inline constexpr int kSlotBytes = kHeldThreads * kStepPacks * kPackBytes;
+inline constexpr int kRingSlots = 4;
+
+/// The numbers that shared memory keeps of a column's coefficients.
+constexpr int coefficient_fields(bool backward) { return backward ? 6 : 4; }
+
 /// A batch: the loads of each tensor that a thread has in flight.
 inline constexpr int kBatch = 4;
 /// Of the column kernels. Backward keeps twice as much in registers. With four blocks, forward
@@ -85,6 +98,24 @@ struct ColumnSplit {
 
   int64_t blocks(const Problem& problem) const { return problem.slabs * tiles * shares; }
   int64_t parts(const Problem& problem) const { return shares * fold * problem.run; }
+};
+
+/// A *panel* is all rows of one slab's tile of columns, and has whole statistics. A team of blocks
+/// shares its rows. If there are fewer teams than panels, they take them in rounds.
+struct HeldSplit {
+  int tile_packs = 1, tile_rows = 1;
+  Divisor tiles, teams;
+  int64_t panels = 0;
+  int shares = 1;  // the blocks of a team
+
+  int steps = 0;
+  int held_slots = 0;  // beside the ring
+  int coefficient_bytes = 0, shared_bytes = 0;
+
+  /// A block merges its team's totals of so many columns, each by so many threads.
+  int owned_columns = 0, owner_lanes = 1;
+
+  int64_t blocks() const { return teams * shares; }
 };
 
 }  // namespace ridgeline::norm

@@ -2,6 +2,7 @@
 #include "ridgeline/sync_norm.h"
 
 #include "core/trace.h"
+#include "norm/each.h"
 #include "norm/prepared.h"
 #include "norm/ranks.h"
 #include "norm/validate.h"
@@ -43,6 +44,7 @@ Description validate_call(const Checker& check, const Args& args, const NormOpti
   Description description = kBackward || finishes
                                 ? validate(check, args, options, Batch::part)
                                 : validate(check, args.input, options, Batch::part);
+  if (args.valid) validate_mask(check, *args.valid, args.input.sizes);
   if constexpr (kBackward) {
     check.require(!args.grad_input_bias, "grad_input_bias must be absent");
   } else {
@@ -60,7 +62,9 @@ NormForwardArgs for_stage(const NormForwardArgs& args, const Exchange& exchange)
   if (exchange.stage == SyncStage::finish) return args;
   return {.input = args.input,
           .mean = row_of(exchange.shares, kFirst),
-          .variance = row_of(exchange.shares, kSecond)};
+          .variance = row_of(exchange.shares, kSecond),
+          .valid = args.valid,
+          .count = row_of(exchange.shares, kCount)};
 }
 
 NormBackwardArgs for_stage(NormBackwardArgs args, const Exchange& exchange) {
@@ -97,7 +101,7 @@ class SyncCall {
   const Prepared<Args>& prepared() const { return prepared_; }
 
   void run(const Context& context) const {
-    check_.workspace(context, prepared_.workspace_bytes());
+    prepared_.check(context);
     if (args_.input.dtype == DType::float64) return run_in<double>(context);
     run_in<float>(context);
   }
@@ -110,25 +114,14 @@ class SyncCall {
                         table_of(row_of(view, kFirst)), table_of(row_of(view, kSecond))};
     if (exchange_.stage == SyncStage::finish) {
       using Join = std::conditional_t<kBackward, JoinBackward<A>, JoinForward<A>>;
-      each_channel(Join{shares, {prepared_.call(context)}}, context);
+      for_each_index(Join{shares, {prepared_.call(context)}}, channels(), check_.device, context);
       return prepared_.run(context);
     }
     prepared_.run(context);
-    // NOLINTNEXTLINE(misc-const-correctness): backward writes to it
-    Offer<A> offer{shares, description_.problem.size() / std::max<int64_t>(channels(), 1)};
     if constexpr (kBackward) {
-      offer.grad_bias = table_of(args_.grad_bias);
-      offer.grad_weight = table_of(args_.grad_weight);
-    }
-    each_channel(offer, context);
-  }
-
-  template <class Step>
-  void each_channel(const Step& step, const Context& context) const {
-    if (check_.device.type == DeviceType::cpu) {
-      for (int64_t channel = 0; channel < channels(); ++channel) step(channel);
-    } else if constexpr (cuda::kBuilt) {
-      each_channel_on_gpu(step, channels(), check_.device.index, context.stream);
+      const Offer<A> offer{shares, description_.problem.size() / std::max<int64_t>(channels(), 1),
+                           table_of(args_.grad_bias), table_of(args_.grad_weight)};
+      for_each_index(offer, channels(), check_.device, context);
     }
   }
 
@@ -147,7 +140,7 @@ void run(const Args& args, const NormOptions& options, const Exchange& exchange,
          const Context& context) {
   const Trace trace(SyncCall<Args>::kOp);
   const SyncCall call(args, options, exchange);
-  trace.run([&] { call.run(context); }, [&] { return call.prepared().describe(); });
+  trace.run([&] { call.run(context); }, [&] { return call.prepared().describe(context); });
 }
 
 }  // namespace

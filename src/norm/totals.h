@@ -56,6 +56,17 @@ RIDGELINE_INLINE Sums<A> merge(Sums<A> a, Sums<A> b) {
   return {a.first + b.first, a.second + b.second};
 }
 
+/// For the running statistics, over the samples that have any values. Variances are unbiased.
+template <class A>
+struct SampleSums {
+  A samples, mean, variance;
+};
+
+template <class A>
+RIDGELINE_INLINE SampleSums<A> merge(SampleSums<A> a, SampleSums<A> b) {
+  return {a.samples + b.samples, a.mean + b.mean, a.variance + b.variance};
+}
+
 /// Backward's sums. dz is the gradient at the activation's input z, and d is x minus its mean.
 template <class A>
 struct GradientSums {

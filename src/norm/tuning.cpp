@@ -12,7 +12,7 @@
 namespace ridgeline::norm {
 namespace {
 
-constexpr std::array kStrategyNames{"rows", "columns", "resident", "tile", "block"};
+constexpr std::array kStrategyNames{"rows", "columns", "resident", "tile", "block", "held"};
 
 struct Field {
   std::string_view name;
@@ -41,6 +41,11 @@ constexpr Field kFields[] = {
     {"pipeline_min_bytes", &Tuning::pipeline_min_bytes, 0, kLarge},
     {"pipeline_slack", &Tuning::pipeline_slack, 0, kMaxSlots},
     {"pipeline_min_steps", &Tuning::pipeline_min_steps, 0, kLarge},
+    {"held_min_kilobytes", &Tuning::held_min_kilobytes, 0, kLarge},
+    {"held_round_percent", &Tuning::held_round_percent, 0, kLarge},
+    {"held_width", &Tuning::held_width, 1, kHeldThreads},
+    {"held_min_steps", &Tuning::held_min_steps, 0, kLarge},
+    {"held_slots", &Tuning::held_slots, kRingSlots, kLarge},
     {"tile_batches", &Tuning::tile_batches, 0, kLarge},
     {"block_batches", &Tuning::block_batches, 0, kLarge},
 };
@@ -69,8 +74,8 @@ Tuning parse_tuning(std::string_view text) {
     const std::string_view item = text.substr(0, text.find(','));
     if (!apply_item(item, tuning)) {
       throw std::invalid_argument(concat(
-          "RIDGELINE_PLAN must list rows, columns, resident, tile, block or field=value in range,"
-          " got '",
+          "RIDGELINE_PLAN must list rows, columns, resident, tile, block, held or field=value in"
+          " range, got '",
           item, "'"));
     }
     text.remove_prefix(std::min(text.size(), item.size() + 1));

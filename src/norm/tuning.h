@@ -6,7 +6,7 @@
 
 namespace ridgeline::norm {
 
-enum class Strategy : std::uint8_t { rows, columns, resident, tile, block };
+enum class Strategy : std::uint8_t { rows, columns, resident, tile, block, held };
 
 const char* name_of(Strategy strategy);
 
@@ -38,6 +38,13 @@ struct Tuning {
   int pipeline_prefetch = 2;  // further steps on their way to L2; gains 7 to 15%
   int pipeline_min_bytes = 12288;
   int pipeline_min_steps = 8;
+
+  // Of what both stages read. On less, the exchange costs more than a second read from L2.
+  int held_min_kilobytes = 10000;
+  int held_round_percent = 100;  // of the chip; 300 costs an instance norm's backward 14%
+  int held_width = 8;            // packs; 4 cost 12%, and twice as many pay on large tensors
+  int held_min_steps = 8;        // of a round, if there are several
+  int held_slots = 16;
 
   int tile_batches = 4;
   int block_batches = 2;  // one after another, over all waves of blocks

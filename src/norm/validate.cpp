@@ -1,5 +1,6 @@
 #include "norm/validate.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/activation.h"
@@ -93,6 +94,15 @@ struct Companions {
     check.tensor(name, view, {problem.samples, problem.groups}, wide_dtype(input.dtype));
   }
 
+  template <class Args>
+  void padding(const Args& args, bool saves) const {
+    if (args.valid) validate_mask(check, *args.valid, input.sizes);
+    const bool counts = saves && options.use_input_stats;
+    check.require(!args.count || counts, "count needs mean and variance, taken from the input");
+    check.require(args.count || !counts || !args.valid, "count must be given with valid");
+    if (args.count) statistic("count", *args.count);
+  }
+
   template <class View>
   void mask(const View& view) const {
     check.require(is_gate(options.activation), "mask needs the activation relu or leaky_relu");
@@ -129,6 +139,17 @@ const char* op_name(NormKind kind, bool backward) {
   return kind == NormKind::batch ? "batch_norm_backward" : "group_norm_backward";
 }
 
+void validate_mask(const Checker& check, const ConstTensorView& valid, const Dims& input_sizes) {
+  check.view("mask", valid);
+  check.require(valid.dtype == DType::uint8, "valid must be uint8, got ", valid.dtype);
+  Dims whole = input_sizes;
+  whole[1] = 1;
+  const auto fits = [](int64_t size, int64_t full) { return size == 1 || size == full; };
+  check.require(valid.sizes.size() <= whole.size() &&
+                    std::equal(valid.sizes.rbegin(), valid.sizes.rend(), whole.rbegin(), fits),
+                "mask must have the shape ", whole, " or broadcast to it, got ", valid.sizes);
+}
+
 Description validate(const Checker& check, const ConstTensorView& input, const NormOptions& options,
                      Batch batch) {
   check.view("input", input);
@@ -162,6 +183,7 @@ Description validate(const Checker& check, const NormForwardArgs& args, const No
   if (args.variance) with.statistic("variance", *args.variance);
   if (args.mask) with.mask(*args.mask);
   check.require(!args.mask || args.residual, "mask needs a residual");
+  with.padding(args, args.mean.has_value());
   return description;
 }
 
@@ -173,6 +195,7 @@ Description validate(const Checker& check, const NormBackwardArgs& args, const N
   with.parameters(args);
   with.statistic("mean", args.mean);
   with.statistic("variance", args.variance);
+  with.padding(args, true);
   if (args.residual) with.like_input("residual", *args.residual);
   if (args.mask) with.mask(*args.mask);
   if (args.grad_input) with.like_input("grad_input", *args.grad_input);

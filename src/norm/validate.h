@@ -18,4 +18,6 @@ Description validate(const Checker& check, const NormForwardArgs& args, const No
 Description validate(const Checker& check, const NormBackwardArgs& args, const NormOptions& options,
                      Batch batch = Batch::whole);
 
+void validate_mask(const Checker& check, const ConstTensorView& valid, const Dims& input_sizes);
+
 }  // namespace ridgeline::norm

@@ -64,6 +64,7 @@ class Prepared {
     check_.workspace(context, workspace_bytes());
     // With no rows, backward still has gradients to set to zero.
     if (call_.width == 0 || (kForward && call_.rows == 0)) return;
+    if constexpr (!kForward) leave_room(context);
     tensors_.copy_in(context);
     if constexpr (!kForward) call_.partials = in_workspace(context, partials_);
     if (check_.device.type == DeviceType::cpu) {
@@ -90,6 +91,19 @@ class Prepared {
  private:
   static const auto& leader(const RowNormForwardArgs& args) { return args.output; }
   static const auto& leader(const RowNormBackwardArgs& args) { return args.input; }
+
+  // Backward is one wave of blocks, which would become two beside another stream's kernel.
+  void leave_room(const Context& context) {
+    if (check_.device.type == DeviceType::cpu || call_.rows == 0) return;
+    const Gpu& gpu = cuda::gpu(check_.device.index);
+    const int free = free_multiprocessors(gpu, context);
+    if (free == gpu.multiprocessors) return;
+    const Plan plan = make_plan(call_, with_multiprocessors(gpu, free));
+    // The workspace was sized for the whole card's plan.
+    if (plan.strategy != plan_.strategy || plan.chunks > plan_.chunks) return;
+    plan_ = plan;
+    call_.chunks = plan.chunks;
+  }
 
   void read(const RowNormOptions& options) {
     call_.centred = options.kind == RowNormKind::layer;

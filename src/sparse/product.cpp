@@ -58,7 +58,7 @@ class Prepared {
   void run(int algorithm, const Trace& trace, const Context& context) const {
     check_.workspace(context, workspace_bytes());
     if (is_empty()) return;
-    const Plan plan = plan_for(algorithm);
+    const Plan plan = plan_for(algorithm, context);
     trace.run([&] { launch(plan, context); }, [&] { return describe_call(plan); });
   }
 
@@ -71,7 +71,7 @@ class Prepared {
     check_.workspace(context, workspace_bytes() + eviction_bytes());
     std::pair<double, int> best{INFINITY, 1};
     for (int algorithm = 1; !is_empty() && algorithm <= algorithms(); ++algorithm) {
-      const Plan plan = plan_for(algorithm);
+      const Plan plan = plan_for(algorithm, context);
       std::array<double, 9> times{};
       std::ranges::generate(times, [&] { return seconds(plan, context); });
       std::ranges::sort(times);
@@ -137,10 +137,10 @@ class Prepared {
     product.epilogue.token_scale_stride = 1;
   }
 
-  Plan plan_for(int algorithm) const {
+  Plan plan_for(int algorithm, const Context& context) const {
     if (gpu_ == nullptr) return {.algorithm = cpu_algorithm(tokens(), algorithm, isa_)};
     return make_plan({problem_.weight.rows, columns(), tokens(), problem_.weight.dtype}, algorithm,
-                     *gpu_);
+                     with_multiprocessors(*gpu_, free_multiprocessors(*gpu_, context)));
   }
 
   void launch(const Plan& plan, const Context& context) const {

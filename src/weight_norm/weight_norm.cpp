@@ -79,12 +79,12 @@ class Prepared {
     for (const AsNorm<Args>& loner : loners_) loner->run(context);
   }
 
-  std::string describe() const {
+  std::string describe(const Context& context) const {
     if (weights_.size() != 1) {
       return concat(weights_.size(), " weights ", check_.device,
                     " batched=", weights_.size() - loners_.size());
     }
-    if (!loners_.empty()) return loners_.front()->describe();
+    if (!loners_.empty()) return loners_.front()->describe(context);
     const ConstTensorView& v = weights_.front().v;
     return concat(v.sizes, " ", v.dtype, " ", v.device, " plan=slices");
   }
@@ -124,7 +124,7 @@ template <class Args>
 void run(std::span<const Args> weights, const WeightNormOptions& options, const Context& context) {
   const Trace trace(Prepared<Args>::kOp);
   const Prepared prepared(weights, options);
-  trace.run([&] { prepared.run(context); }, [&] { return prepared.describe(); });
+  trace.run([&] { prepared.run(context); }, [&] { return prepared.describe(context); });
 }
 
 }  // namespace

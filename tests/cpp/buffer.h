@@ -107,9 +107,9 @@ class Buffer {
 };
 
 template <class Run>
-void with_workspace(Device device, std::size_t bytes, const Run& run) {
+void with_workspace(Device device, std::size_t bytes, const Run& run, int reserved_sms = 0) {
   Buffer<std::uint8_t> workspace(device, bytes);
-  run({.workspace = workspace.data(), .workspace_bytes = bytes});
+  run({.workspace = workspace.data(), .workspace_bytes = bytes, .reserved_sms = reserved_sms});
 }
 
 /// The parameter is a GPU plan, or "cpu".
@@ -119,10 +119,17 @@ class OnDevice : public testing::TestWithParam<const char*> {
     if (std::string_view(GetParam()) == "cpu") return;
     if (!has_gpu()) GTEST_SKIP() << "needs a GPU";
     device_.type = DeviceType::cuda;
+#ifdef RIDGELINE_SIMULATED
+    device_.index = 2;  // the one with the most multiprocessors
+#endif
     setenv("RIDGELINE_PLAN", GetParam(), 1);
   }
 
   Device device_;
 };
+
+inline std::string device_and_number(const testing::TestParamInfo<const char*>& info) {
+  return std::string_view(info.param) == "cpu" ? "cpu" : "cuda" + std::to_string(info.index);
+}
 
 }  // namespace ridgeline

@@ -24,6 +24,19 @@ TEST(Divisor, IsExactOverTheWholeRange) {
   }
 }
 
+TEST(Divisor, IsExactInFewerBitsForSmallNumbers) {
+  constexpr std::uint32_t kMax = std::numeric_limits<std::int32_t>::max();
+  std::mt19937 random(0);
+  const auto draw = [&] { return static_cast<std::uint32_t>(random() >> (1 + random() % 31)); };
+  for (int i = 0; i < 20000; ++i) {
+    const std::uint32_t d = i < 31 ? 1U << i : i < 40 ? kMax + 31 - i : std::max(draw(), 1U);
+    const Divisor divisor(d);
+    for (const std::uint32_t n : {0U, d - 1, d, kMax, kMax / d * d - 1, draw()}) {
+      ASSERT_EQ(divisor.divide_small(n), n / d) << n << " / " << d;
+    }
+  }
+}
+
 template <class T>
 void expect_ties_go_to_even(int infinity) {
   for (int bits = 0; bits + 1 < infinity; ++bits) {

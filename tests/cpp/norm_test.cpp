@@ -16,6 +16,11 @@ namespace {
 constexpr double kSlope = 0.25;
 constexpr int64_t kGroups = 3;
 using Values = std::vector<double>;
+using Flags = std::vector<std::uint8_t>;
+
+int64_t place_of(int64_t i, const Dims& sizes) {
+  return i / sizes[2] / sizes[1] * sizes[2] + i % sizes[2];
+}
 
 // The value and the derivative.
 std::pair<double, double> activate(Activation activation, double z) {
@@ -32,17 +37,19 @@ std::pair<double, double> activate(Activation activation, double z) {
 }
 
 // activation(norm(x + input_bias) * weight + residual) and its gradients in float64, in (N, C, S)
-// order.
+// order. `valid` is in (N, S) order.
 struct Formula {
   Values y, dx, dweight, dinput_bias, dslope;
 
   Formula(NormKind kind, Activation activation, const Dims& sizes, Values x,
-          const Values& input_bias, const Values& weight, const Values& residual, Values& dy)
+          const Values& input_bias, const Values& weight, const Values& residual, Values& dy,
+          const Flags& valid)
       : y(x.size()), dx(x.size()), dweight(sizes[1]), dinput_bias(sizes[1]), dslope(sizes[1]) {
     const auto channel = [&](int64_t i) { return i / sizes[2] % sizes[1]; };
     for (int64_t i = 0; i < std::ssize(x); ++i) x[i] += input_bias[channel(i)];
     std::vector<std::vector<int64_t>> members(sizes[0] * sizes[1]);
     for (int64_t i = 0; i < std::ssize(x); ++i) {
+      if (valid[place_of(i, sizes)] == 0) continue;
       const int64_t cell = kind == NormKind::batch ? channel(i) : i / sizes[2];
       members[kind == NormKind::group ? cell / (sizes[1] / kGroups) : cell].push_back(i);
     }
@@ -83,7 +90,27 @@ struct Trial {
   double rounding;
   Dims sizes;
   Activation activation;
+  bool masked = false;
+  int reserved_sms = 0;
   std::mt19937 random{0};
+
+  // The first of several samples is all padding. Short rows get no holes: two values that lie close
+  // together would magnify every rounding.
+  Flags draw_mask() {
+    Flags valid(sizes[0] * sizes[2], 1);
+    for (int64_t i = 0; masked && i < std::ssize(valid); ++i) {
+      const bool hole = sizes[2] > 16 && random() % 3 == 0;
+      valid[i] = (i >= sizes[2] || sizes[0] == 1) && !hole ? 1 : 0;
+    }
+    return valid;
+  }
+
+  Values padded(Values values, const Flags& valid) const {
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      if (valid[place_of(i, sizes)] == 0) values[i] = NAN;
+    }
+    return values;
+  }
 
   Values draw(int64_t count) {
     std::normal_distribution<float> normal;
@@ -113,7 +140,9 @@ struct Trial {
   }
 
   void expect_by_channel(const std::vector<float>& found, const Values& expected) const {
-    for (int64_t c = 0; c < sizes[1]; ++c) ASSERT_NEAR(found[c], expected[c], 1e-4);
+    // Beyond a few thousand terms, the sums themselves are large enough for their rounding to show.
+    const double error = 1e-4 * std::max(std::sqrt(sizes[0] * sizes[2] / 4096.0), 1.0);
+    for (int64_t c = 0; c < sizes[1]; ++c) ASSERT_NEAR(found[c], expected[c], error);
   }
 
   // Inputs are in `strides` and results in `result_strides`.
@@ -121,15 +150,18 @@ struct Trial {
     const int64_t count = element_count(sizes);
     const Values x = draw(count);
     const Values weight = draw(sizes[1]);
-    const Values residual = draw(count);
+    // A mask has kernels of its own only without a residual.
+    const bool adds = !masked || activation == Activation::prelu;
+    const Values residual = adds ? draw(count) : Values(count);
     Values dy = draw(count);
     const bool prelu = activation == Activation::prelu;  // and with it, an input bias
     const Values input_bias = prelu ? draw(sizes[1]) : Values(sizes[1]);
-    const Formula formula(kind, activation, sizes, x, input_bias, weight, residual, dy);
+    const Flags valid = draw_mask();
+    const Formula formula(kind, activation, sizes, x, input_bias, weight, residual, dy, valid);
 
-    Buffer<T> input(device, laid_out(x, strides));
-    Buffer<T> added(device, laid_out(residual, strides));
-    Buffer<T> grad(device, laid_out(dy, strides));
+    Buffer<T> input(device, laid_out(padded(x, valid), strides));
+    Buffer<T> added(device, laid_out(padded(residual, valid), strides));
+    Buffer<T> grad(device, laid_out(padded(dy, valid), strides));
     Buffer<T> output(device, count);
     Buffer<T> grad_input(device, count);
     Buffer<float> scales(device, std::vector<float>(weight.begin(), weight.end()));
@@ -143,9 +175,9 @@ struct Trial {
         .kind = kind, .num_groups = kGroups, .activation = activation, .negative_slope = kSlope};
     NormForwardArgs forward{.input = input.view(dtype, sizes, strides),
                             .output = output.view(dtype, sizes, result_strides),
-                            .weight = scales.view(DType::float32, {sizes[1]}, {1}),
-                            .residual = added.view(dtype, sizes, strides)};
-    const NormSavedState saved = norm_saved_state(forward.input, true, options);
+                            .weight = scales.view(DType::float32, {sizes[1]}, {1})};
+    if (adds) forward.residual = added.view(dtype, sizes, strides);
+    const NormSavedState saved = norm_saved_state(forward.input, adds, options);
     const Dims& shape = saved.statistics_sizes;
     const int64_t mask_bytes = saved.mask_bytes.value_or(0);
     Buffer<Wide<T>> mean(device, element_count(shape));
@@ -165,6 +197,14 @@ struct Trial {
     } else {
       backward.residual = forward.residual;
     }
+    Buffer<std::uint8_t> flags(device, valid);
+    Buffer<Wide<T>> counts(device, element_count(shape));
+    if (masked) {
+      backward.valid = forward.valid =
+          flags.view(DType::uint8, {sizes[0], 1, sizes[2]}, {sizes[2], 1, 1});
+      backward.count =
+          forward.count.emplace(counts.view(saved.statistics_dtype, shape, {shape[1], 1}));
+    }
     if (prelu) {
       backward.input_bias = forward.input_bias = shifts.view(DType::float32, {sizes[1]}, {1});
       backward.slope = forward.slope = slope.view(DType::float32, {1}, {1});
@@ -172,18 +212,22 @@ struct Trial {
       backward.grad_slope = grad_slope.view(DType::float32, {sizes[1]}, {1});
     }
 
-    with_workspace(device, norm_forward_workspace(forward, options),
-                   [&](const Context& context) { norm_forward(forward, options, context); });
-    with_workspace(device, norm_backward_workspace(backward, options),
-                   [&](const Context& context) { norm_backward(backward, options, context); });
+    const auto run_forward = [&] {
+      with_workspace(
+          device, norm_forward_workspace(forward, options),
+          [&](const Context& context) { norm_forward(forward, options, context); }, reserved_sms);
+    };
+    run_forward();
+    with_workspace(
+        device, norm_backward_workspace(backward, options),
+        [&](const Context& context) { norm_backward(backward, options, context); }, reserved_sms);
 
     expect(output.values(), result_strides, formula.y);
     expect(grad_input.values(), result_strides, formula.dx);
     expect_by_channel(grad_weight.values(), formula.dweight);
 
     forward.output = input.view(dtype, sizes, strides);
-    with_workspace(device, norm_forward_workspace(forward, options),
-                   [&](const Context& context) { norm_forward(forward, options, context); });
+    run_forward();
     expect(input.values(), strides, formula.y);
 
     if (!prelu) return;
@@ -195,10 +239,19 @@ struct Trial {
 class Norm : public OnDevice {
  protected:
   template <class T>
-  void sweep(DType dtype, double rounding) {
+  void sweep(DType dtype, double rounding, bool masked = false) {
     using enum Activation;
     std::vector<std::pair<Dims, Activation>> cases{
         {{8, 24, 200}, leaky_relu}, {{3, 9, 301}, leaky_relu}, {{2, 24, 72}, prelu}};
+    std::vector<AxisOrder> orders{{0, 1, 2}, {0, 2, 1}, {1, 2, 0}};
+#ifdef RIDGELINE_SIMULATED
+    // In a layout that it is not meant for, a plan takes thousands of blocks.
+    cases = {{{2, 24, 40}, leaky_relu}, {{2, 3, 37}, leaky_relu}, {{2, 3, 37}, prelu}};
+    const std::string_view plan = GetParam();
+    const bool across =
+        plan.starts_with("columns") || plan.starts_with("tile") || plan.starts_with("held");
+    orders = {orders[across ? 1 : 0]};
+#endif
     if (device_.type == DeviceType::cpu) {
       cases.insert(cases.end(), {{{9, 531, 5}, leaky_relu},
                                  {{2, 3, 1259}, leaky_relu},
@@ -207,14 +260,13 @@ class Norm : public OnDevice {
                                  {{2, 21, 37}, prelu}});
     }
     for (const auto& [sizes, activation] : cases) {
-      Trial<T> trial{device_, dtype, rounding, sizes, activation};
+      Trial<T> trial{device_, dtype, rounding, sizes, activation, masked};
       for (const auto kind : {NormKind::instance, NormKind::batch, NormKind::group}) {
-        for (const AxisOrder& order :
-             {AxisOrder{0, 1, 2}, AxisOrder{0, 2, 1}, AxisOrder{1, 2, 0}}) {
+        for (const AxisOrder& order : orders) {
           trial.run(kind, dense_strides(sizes, order), dense_strides(sizes, order));
         }
       }
-      trial.run(NormKind::group, contiguous_strides(sizes), dense_strides(sizes, {0, 2, 1}));
+      trial.run(NormKind::group, dense_strides(sizes, orders[0]), dense_strides(sizes, {0, 2, 1}));
     }
   }
 };
@@ -223,6 +275,8 @@ TEST_P(Norm, Float16) { sweep<Half>(DType::float16, 0x1p-10); }
 TEST_P(Norm, BFloat16) { sweep<BFloat16>(DType::bfloat16, 0x1p-7); }
 TEST_P(Norm, Float32) { sweep<float>(DType::float32, 0x1p-23); }
 TEST_P(Norm, Float64) { sweep<double>(DType::float64, 0); }
+TEST_P(Norm, MaskedFloat16) { sweep<Half>(DType::float16, 0x1p-10, true); }
+TEST_P(Norm, MaskedFloat32) { sweep<float>(DType::float32, 0x1p-23, true); }
 
 INSTANTIATE_TEST_SUITE_P(
     Plans, Norm,
@@ -230,7 +284,50 @@ INSTANTIATE_TEST_SUITE_P(
         "cpu", "rows,row_reduce_packs=1", "rows,vectors=0", "columns,column_reduce_width=3",
         "columns,vectors=0,hopper=0", "resident",
         "resident,resident_run_bytes=256,pipeline_tile_bytes=256,pipeline_thread_bytes=4", "tile",
-        "block"));
+        "block", "held,held_width=1"),
+    device_and_number);
+
+// The kernels whose blocks wait for each other, with as few multiprocessors as make them go round.
+class CooperativeNorm : public OnDevice {
+ protected:
+  void run(NormKind kind, const Dims& sizes, int blocks, Activation activation, bool masked) {
+    const int reserved = cuda::gpu(device_.index).multiprocessors - blocks;
+    const bool held = std::string_view(GetParam()).starts_with("held");
+    const Dims strides = dense_strides(sizes, held ? AxisOrder{0, 2, 1} : AxisOrder{0, 1, 2});
+    Trial<Half>{device_, DType::float16, 0x1p-10, sizes, activation, masked, reserved}.run(
+        kind, strides, strides);
+  }
+};
+
+// From a ring that is never full, to steps that are parked, held, streamed and read again.
+TEST_P(CooperativeNorm, AnyLength) {
+  for (const int64_t length : {700, 1500, 2300, 5000, 7000, 11001}) {
+    run(NormKind::batch, {1, 24, length}, 2, Activation::leaky_relu, false);
+  }
+  run(NormKind::batch, {1, 24, 11001}, 2, Activation::prelu, false);
+  run(NormKind::batch, {1, 24, 11001}, 2, Activation::leaky_relu, true);
+}
+
+TEST_P(CooperativeNorm, AnyReserve) {
+  for (const int blocks : {5, 4, 3, 1, -9}) {
+    run(NormKind::group, {2, 24, 900}, blocks, Activation::leaky_relu, blocks % 2 == 0);
+    run(NormKind::instance, {2, 24, 300}, blocks, Activation::prelu, false);
+  }
+}
+
+#ifdef RIDGELINE_SIMULATED
+TEST_P(CooperativeNorm, FallsBackIfTheBlocksCannotAllRun) {
+  simulator::withheld_multiprocessors = 4;
+  run(NormKind::batch, {1, 24, 2300}, 5, Activation::leaky_relu, false);
+  simulator::withheld_multiprocessors = 0;
+}
+#endif
+
+INSTANTIATE_TEST_SUITE_P(
+    Plans, CooperativeNorm,
+    testing::Values("held,held_slots=4", "held,held_width=1,held_round_percent=0",
+                    "resident,resident_run_bytes=256,pipeline_tile_bytes=4096"),
+    device_and_number);
 
 TEST(NormErrors, NothingIsWrittenWithTooLittleWorkspace) {
   Buffer<float> x({}, {1, 2, 3, 4});

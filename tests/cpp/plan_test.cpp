@@ -3,12 +3,13 @@
 
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <random>
 
 namespace ridgeline::norm {
 namespace {
 
-Gpu h100() { return {"H100", 90, 90, 132, 228 * 1024, true}; }
+Gpu h100() { return {"H100", 90, 90, 132, 228 * 1024, true, true, 50 << 20}; }
 Gpu a10() { return {"A10", 86, 80, 72, 100 * 1024, true}; }
 Gpu t4() { return {"T4", 75, 75, 40, 64 * 1024, true}; }
 
@@ -47,7 +48,11 @@ TEST(Plan, StrategyFollowsLayoutSizeAndCard) {
   EXPECT_EQ(strategy_of(volume, uncooperative), Strategy::rows);
 
   const auto instance = NormKind::instance;
-  EXPECT_EQ(strategy_of(problem_of(instance, {2, 32, 1 << 21}, {0, 2, 1})), Strategy::columns);
+  EXPECT_EQ(strategy_of(problem_of(instance, {2, 32, 1 << 23}, {0, 2, 1})), Strategy::columns);
+  const Problem fitting = problem_of(instance, {2, 64, 1 << 18}, {0, 2, 1});
+  EXPECT_EQ(strategy_of(fitting), Strategy::held);
+  EXPECT_EQ(strategy_of(fitting, uncooperative), Strategy::columns);
+  EXPECT_EQ(strategy_of(fitting, a10()), Strategy::columns);
   EXPECT_EQ(strategy_of(problem_of(instance, {2, 320, 512}, {0, 2, 1})), Strategy::tile);
   EXPECT_EQ(strategy_of(problem_of(NormKind::batch, {256, 2048, 49}, {0, 1, 2})),
             Strategy::columns);
@@ -98,23 +103,46 @@ void expect_covers(const Problem& problem, const Plan& plan, const ColumnSplit& 
   EXPECT_GE(rows * kBatch * split.fold, problem.repeats);
 }
 
+void expect_covers(const Problem& problem, const Plan& plan, const HeldSplit& split,
+                   const Gpu& gpu) {
+  const int64_t columns = int64_t{split.tile_packs} * plan.pack;
+  EXPECT_EQ(split.panels * columns, problem.cells());
+  EXPECT_EQ(columns % problem.group_size, 0);
+  EXPECT_LE(split.teams, split.panels);
+  EXPECT_GE(int64_t{split.steps} * kStepPacks * split.tile_rows * split.shares,
+            problem.repeats * (plan.stages.backward ? 2 : 1));
+  EXPECT_GE(split.owned_columns * split.shares, columns);
+  EXPECT_LE(split.owned_columns * split.owner_lanes, kHeldThreads);
+  EXPECT_LE(split.blocks(), gpu.multiprocessors);
+  EXPECT_LE(split.shared_bytes + 1024, gpu.shared_bytes);
+  const int64_t part_bytes = plan.stages.numbers() * sizeof(float);
+  const int64_t mailbox_bytes = plan.stages.backward ? part_bytes : kPackBytes;
+  EXPECT_LE((split.shares + 1 + plan.stages.backward) * mailbox_bytes, plan.parts * part_bytes);
+}
+
 TEST(Plan, AlwaysCoversTheTensorAndFitsTheCard) {
   std::mt19937 random(0);
   const auto size = [&](unsigned bits) {
     return static_cast<int64_t>(1 + random() % (2U << random() % bits));
   };
   const AxisOrder orders[] = {{0, 1, 2}, {0, 2, 1}, {1, 2, 0}};
-  const char* tunings[] = {"", "rows", "columns", "resident", "tile", "block", "vectors=0"};
+  const char* tunings[] = {"", "rows", "columns", "resident", "tile", "block", "held", "vectors=0"};
   for (int i = 0; i < 20000 && !HasFailure(); ++i) {
     const int64_t groups = size(5);
     const Problem problem =
         problem_of(static_cast<NormKind>(random() % 3), {size(8), groups * size(6), size(22)},
                    orders[i % 3], groups);
-    const Gpu gpu = std::array{h100(), a10(), t4()}.at(random() % 3);
-    const Plan plan = make_plan(problem, random() % 2 == 0 ? kForward : kBackward, true, gpu,
-                                parse_tuning(tunings[random() % std::size(tunings)]));
+    const Gpu card = std::array{h100(), a10(), t4()}.at(random() % 3);
+    const Gpu gpu = with_multiprocessors(
+        card, card.multiprocessors - random() % 2 * random() % card.multiprocessors);
+    const Tuning tuning = parse_tuning(tunings[random() % std::size(tunings)]);
+    const Stages stages = random() % 2 == 0 ? kForward : kBackward;
+    const Plan plan =
+        leave_room(make_plan(problem, stages, true, card, tuning), problem, gpu, tuning);
     SCOPED_TRACE(to_string(plan));
-    if (plan.strategy == Strategy::columns || plan.strategy == Strategy::tile) {
+    if (plan.strategy == Strategy::held) expect_covers(problem, plan, plan.held, gpu);
+    if (plan.strategy == Strategy::columns || plan.strategy == Strategy::tile ||
+        plan.strategy == Strategy::held) {
       expect_covers(problem, plan, plan.reduce_columns);
       expect_covers(problem, plan, plan.apply_columns);
       continue;
@@ -135,6 +163,20 @@ TEST(Plan, AlwaysCoversTheTensorAndFitsTheCard) {
       EXPECT_LE(split.team - 1, split.lag * split.blocks) << "would deadlock";
     }
   }
+}
+
+TEST(Reserve, ComesFromTheContextOrElseTheEnvironment) {
+  setenv("RIDGELINE_RESERVED_SMS", "16", 1);
+  EXPECT_EQ(free_multiprocessors(h100(), {}), 116);
+  EXPECT_EQ(free_multiprocessors(h100(), {.reserved_sms = 0}), 132);
+  EXPECT_EQ(free_multiprocessors(h100(), {.reserved_sms = 1000}), 1);
+  EXPECT_THROW(free_multiprocessors(h100(), {.reserved_sms = -1}), std::invalid_argument);
+  for (const char* text : {"-1", "many", "1.5", "16 ", "99999999999"}) {
+    setenv("RIDGELINE_RESERVED_SMS", text, 1);
+    EXPECT_THROW(free_multiprocessors(h100(), {}), std::invalid_argument) << text;
+  }
+  setenv("RIDGELINE_RESERVED_SMS", "", 1);
+  EXPECT_EQ(free_multiprocessors(h100(), {}), 132);
 }
 
 TEST(Tuning, RejectsWhatItDoesNotKnow) {

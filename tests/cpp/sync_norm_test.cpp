@@ -147,7 +147,8 @@ TEST_P(SyncNorm, CountsBeyondAnyInteger) {
   EXPECT_FLOAT_EQ(variance.values()[0], 5);
 }
 
-INSTANTIATE_TEST_SUITE_P(Plans, SyncNorm, testing::Values("cpu", "rows", "columns"));
+INSTANTIATE_TEST_SUITE_P(Plans, SyncNorm, testing::Values("cpu", "rows", "columns"),
+                         device_and_number);
 
 TEST(SyncNormErrors, SharesAndOptionsAreChecked) {
   Step step{{}, {kSamples, kChannels}, {kChannels, 1}};

@@ -31,6 +31,8 @@ GPU_PLANS = [
     "resident,resident_run_bytes=1024,pipeline_tile_bytes=4096,pipeline_slack=0,hopper=0",
     "tile",
     "block",
+    "held",
+    "held,held_width=1,held_slots=4,held_round_percent=0",
 ]
 
 

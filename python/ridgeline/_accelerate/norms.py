@@ -172,12 +172,13 @@ def run(
     activation: Activation,
     reason: Reason,
     modulation: layers.Modulation = (None, None),
+    mask: Tensor | None = None,
 ) -> Tensor:
     input, input_bias, residual = inputs
     layout = _layout_of(input)
     if rule.swapped and layout in ("CHWN", "strided"):
         input = input.contiguous()  # the model may rely on PyTorch's contiguous result
-    output = layers.run(layer, input, input_bias, residual, activation, modulation)
+    output = layers.run(layer, input, input_bias, residual, activation, modulation, mask)
     axes = 0 if input_bias is None else input_bias.dim()
     modulated = [True] * (modulation[0] is not None)
     note(layer, activation.code, residual is not None, axes, layout, reason, *modulated)
@@ -189,16 +190,16 @@ def forward(rule: Rule, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     own_forward = type(layer).forward
     if rule.tail:
         return leave_to(own_forward, layer, *args, **kwargs)
-    input, residual = _arguments(*args, **kwargs)
+    input, residual, mask = _arguments(*args, **kwargs)
     activation = layers.own_activation(layer) if _has_activation(layer, rule) else NO_ACTIVATION
-    as_pytorch = rule.swapped and residual is None and activation is NO_ACTIVATION
+    as_pytorch = rule.swapped and residual is None and mask is None and activation is NO_ACTIVATION
     if not isinstance(input, Tensor) or not is_dense(input):
         return (own_forward if as_pytorch else layers.forward)(layer, *args, **kwargs)
     if as_pytorch and _is_for_pytorch(layer, rule, input):
         return leave_to(own_forward, layer, input)
     reason = UNUSUAL if as_pytorch and not kwargs else None
     try:
-        return run(layer, rule, (input, None, residual), activation, reason)
+        return run(layer, rule, (input, None, residual), activation, reason, mask=mask)
     except (TypeError, ValueError) as refusal:
         if not as_pytorch:
             raise
@@ -209,8 +210,10 @@ def forward(rule: Rule, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise InputError(message) from None
 
 
-def _arguments(input: Any, residual: Tensor | None = None) -> tuple[Any, Tensor | None]:
-    return input, residual
+def _arguments(
+    input: Any, residual: Tensor | None = None, *, mask: Tensor | None = None
+) -> tuple[Any, Tensor | None, Tensor | None]:
+    return input, residual, mask
 
 
 def leave_to(own_forward: Any, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

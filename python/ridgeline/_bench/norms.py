@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import ridgeline.nn
 from ridgeline._accelerate import accelerate
-from ridgeline._bench import timing
+from ridgeline._bench import cudnn_graphs, timing
 from ridgeline._bench.result import COMPILED, EAGER, OURS, Result
 
 GROUPS = 32
@@ -45,6 +45,7 @@ class NormWorkload:
     layout: str
     activation: str
     mode: str = "training"  # or residual, running_statistics, inference
+    table: str = "Norm and activation"
 
     @property
     def trains(self) -> bool:
@@ -74,6 +75,10 @@ class NormWorkload:
         inputs = [self.tensor(device).requires_grad_(self.trains) for _ in range(count)]
         return inputs, self.tensor(device)
 
+    def rotation(self, device: torch.device) -> list[tuple[list[Tensor], Tensor]]:
+        copies = timing.copies_to_rotate(self.shape, self.dtype)
+        return [self.operands(device) for _ in range(copies)]
+
     def phases(self) -> dict[str, Callable[[nn.Module, list[Tensor], Tensor], object]]:
         return {"forward": _forward, "step": _step} if self.trains else {"forward": _infer}
 
@@ -84,9 +89,7 @@ class NormWorkload:
 
     def measure(self, device: torch.device, with_compile: bool) -> Result:
         torch.manual_seed(0)
-        rotation = [
-            self.operands(device) for _ in range(timing.copies_to_rotate(self.shape, self.dtype))
-        ]
+        rotation = self.rotation(device)
         eager = self.block(device)
         blocks = {OURS: accelerate(self.block(device, ridgeline.nn)), EAGER: eager}
         if with_compile:
@@ -94,11 +97,19 @@ class NormWorkload:
         self._check(blocks[OURS], eager, *rotation[0])
 
         times, stream = timing.time_phases(blocks, self.phases(), stream_over, rotation, device)
-        table = "Norm and activation" if self.mode == "training" else "Other modes"
+        if self._has_cudnn(device):
+            pairs = [(inputs[0], grad) for inputs, grad in rotation]
+            if found := cudnn_graphs.microseconds(self.op, self.activation != "none", pairs):
+                times[cudnn_graphs.CUDNN] = found
+        table = self.table if self.mode == "training" else "Other modes"
         setup = dataclasses.asdict(self) | {"dtype": timing.dtype_name(self.dtype)}
         return Result(
             self.name, f"{table}, µs", times, stream, by_peer=device.type == "cpu", setup=setup
         )
+
+    def _has_cudnn(self, device: torch.device) -> bool:
+        served = self.op != "group" and self.layout == "last" and self.mode == "training"
+        return served and device.type == "cuda" and cudnn_graphs.is_installed()
 
     def _check(self, ours: nn.Module, eager: nn.Module, inputs: list[Tensor], grad: Tensor) -> None:
         exact = copy.deepcopy(eager).float()
@@ -154,13 +165,24 @@ WORKLOADS = [NormWorkload(*row) for row in (
     ("in-unet3d-one-patch-cl",   "instance", (1, 32, 128, 128, 128), _F16, "last", "leaky_relu",
      "inference"),
 )]
+# Around the sizes that only just fit on the chip, with other widths and dtypes.
+NEIGHBOURS = [dataclasses.replace(NormWorkload(*row), table="Mid-sized tensors") for row in (
+    ("mid-bn-64",      "batch",    (128, 64, 56, 56),  _BF16, "last", "relu"),
+    ("mid-bn-96",      "batch",    (192, 96, 32, 32),  _F16,  "last", "relu"),
+    ("mid-bn-200",     "batch",    (160, 200, 30, 30), _BF16, "last", "relu"),
+    ("mid-bn-384",     "batch",    (48, 384, 24, 24),  _F16,  "last", "relu"),
+    ("mid-bn-1024",    "batch",    (192, 1024, 14, 14), _F16, "last", "none"),
+    ("mid-bn-float32", "batch",    (96, 128, 32, 32),  _F32,  "last", "relu"),
+    ("mid-in-48",      "instance", (4, 48, 48, 48, 48), _F16, "last", "leaky_relu"),
+    ("mid-in-256",     "instance", (8, 256, 112, 112), _BF16, "last", "relu"),
+)]
 # fmt: on
 
 
 def workloads(device: torch.device) -> list[NormWorkload]:
     """On the CPU, each in both dtypes, and the plain training steps in both usual layouts."""
     if device.type == "cuda":
-        return WORKLOADS
+        return WORKLOADS + NEIGHBOURS
     variants = {
         (variant := workload.on_cpu(dtype, layout)).name: variant
         for workload in WORKLOADS

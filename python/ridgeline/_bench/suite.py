@@ -10,8 +10,10 @@ import sys
 import torch
 
 from ridgeline._bench import (
+    crowded,
     decoding,
     host,
+    masks,
     models,
     modern,
     norms,
@@ -41,6 +43,8 @@ _NEEDS = {
 def workloads(device: torch.device) -> list[Workload]:
     found: list[Workload] = [
         *norms.workloads(device),
+        *masks.workloads(device),
+        *crowded.workloads(device),
         *row_norms.workloads(device),
         *host.WORKLOADS,
     ]

@@ -61,7 +61,7 @@ def check_close(name: str, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -
     for found, expected in pairs:
         error = ((found - expected).norm() / expected.norm()).item()
         if not error < 1e-2:
-            raise RuntimeError(f"{name}: Ridgeline differs from PyTorch by {error:.1e}")
+            raise RuntimeError(f"{name}: the result differs from PyTorch's by {error:.1e}")
 
 
 def default_device() -> torch.device:
@@ -179,7 +179,8 @@ def time_phases(
     return by_subject, times[stream]
 
 
-def _graph_microseconds(calls: Calls) -> float:
+def captured(calls: Calls) -> torch.cuda.CUDAGraph:
+    """A round of the calls, ready to be timed."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -193,7 +194,11 @@ def _graph_microseconds(calls: Calls) -> float:
         _run_round(calls)
         graph.capture_end()
     time.sleep(_SETTLE_SECONDS)
+    return graph
 
+
+def _graph_microseconds(calls: Calls) -> float:
+    graph = captured(calls)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(16)]
     for _ in range(3):
         graph.replay()

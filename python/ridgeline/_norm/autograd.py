@@ -11,7 +11,14 @@ from torch import Tensor
 
 from ridgeline._activation import NONE, RELU
 from ridgeline._norm import plain
-from ridgeline._norm.options import OPERANDS, Operands, Options, gradient_bits, split_operands
+from ridgeline._norm.options import (
+    OPERANDS,
+    Operands,
+    Options,
+    gradient_bits,
+    split_operands,
+    split_options,
+)
 from ridgeline._torch import internals, library, native, ops
 from ridgeline._torch.errors import call_clearly
 from ridgeline._torch.modes import needs_plain_backward
@@ -20,30 +27,30 @@ Gradients = tuple[Tensor | None, ...]
 
 
 def save_for_backward(
-    ctx: Any, operands: Operands, results: list[Tensor], options: Options
+    ctx: Any, operands: Operands, results: list[Tensor], options: Options, mask: Tensor | None
 ) -> None:
     # The output is never saved, so callers may change it in place.
-    _, statistics, mask, *_ = *results, None
+    _, statistics, gates, *_ = *results, None
     ctx.options = options
-    if mask is not None:
+    if gates is not None:
         ctx.strides = operands.input.stride()
-    if mask is not None or options.activation == NONE:
+    if gates is not None or options.activation == NONE:
         operands = operands._replace(residual=None)
-    ctx.save_for_backward(*operands, statistics, mask)
+    ctx.save_for_backward(*operands, statistics, gates, mask)
 
 
-def unpack(ctx: Any, saved: Any) -> tuple[Operands, Tensor, Tensor | None]:
-    """The operands, the statistics and the mask."""
-    operands, (statistics, mask) = split_operands(saved)
+def unpack(ctx: Any, saved: Any) -> tuple[Operands, Tensor, Tensor | None, Tensor | None]:
+    """The operands, the statistics, the gates and the mask."""
+    operands, (statistics, gates, mask, *_) = split_operands((*saved, None))  # C++ saves no mask
     input = operands.input
-    # The mask follows the input's layout, which saved-tensor hooks are free to change.
-    if mask is not None and input.stride() != ctx.strides:
+    # The gates follow the input's layout, which saved-tensor hooks are free to change.
+    if gates is not None and input.stride() != ctx.strides:
         axes = zip(ctx.strides, input.shape, strict=True)
         if any(stride == 0 and size > 1 for stride, size in axes):
             input = input.contiguous()
         else:
             input = input.new_empty_strided(input.shape, ctx.strides).copy_(input)
-    return operands._replace(input=input), statistics, mask
+    return operands._replace(input=input), statistics, gates, mask
 
 
 def wanted_gradients(ctx: Any) -> list[str]:
@@ -59,24 +66,24 @@ def in_order(ctx: Any, grad: Tensor, found: dict[str, Any]) -> Gradients:
     return tuple(found[name] if need else None for name, need in pairs)
 
 
-def _open_gates(input: Tensor, statistics: Tensor, mask: Tensor, options: Options) -> Tensor:
-    """The mask as ones and zeros."""
+def _open_gates(input: Tensor, statistics: Tensor, gates: Tensor, options: Options) -> Tensor:
+    """The gates as ones and zeros."""
     with torch.no_grad(), internals.without_transforms():
         scalars = (*options._replace(activation=RELU), gradient_bits(["residual"]))
         ones = torch.ones_like(input)
-        return ops.norm_grad(ones, *Operands(input), statistics, mask, *scalars)[0]
+        return ops.norm_grad(ones, *Operands(input), statistics[:2], gates, *scalars)[0]
 
 
 def gradients(ctx: Any, grad: Tensor, saved: Any) -> Gradients:
     """The slope's gradient is by channel. Autograd sums it to its shape, and casts it."""
-    operands, statistics, mask = unpack(ctx, saved)
+    operands, statistics, gates, mask = unpack(ctx, saved)
     options = Options(*ctx.options)
     if needs_plain_backward(grad):
-        gates = None if mask is None else _open_gates(operands.input, statistics, mask, options)
-        found = plain.gradients(grad, operands, statistics, gates, options)
+        opened = None if gates is None else _open_gates(operands.input, statistics, gates, options)
+        found = plain.gradients(grad, operands, statistics, opened, options, mask)
         return in_order(ctx, grad, found._asdict())
     wanted = wanted_gradients(ctx)
-    arguments = (grad, *operands, statistics, mask, *options, gradient_bits(wanted))
+    arguments = (grad, *operands, statistics, gates, *options, gradient_bits(wanted), mask)
     results = call_clearly(ops.norm_grad.default, *arguments)
     return in_order(ctx, grad, dict(zip(wanted, results, strict=True)))
 
@@ -84,9 +91,9 @@ def gradients(ctx: Any, grad: Tensor, saved: Any) -> Gradients:
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        operands, (running, options) = split_operands(arguments)
-        results: list[Tensor] = ops.norm_tracking.default(*operands, *running, *options, True)
-        save_for_backward(ctx, operands, results, options)
+        operands, (running, options, mask) = split_operands(arguments)
+        results: list[Tensor] = ops.norm_tracking.default(*operands, *running, *options, True, mask)
+        save_for_backward(ctx, operands, results, options, mask)
         return results[0]
 
     @staticmethod
@@ -113,12 +120,13 @@ for _name in ("norm_tracking", "norm_grad", "check_norm"):
 
 
 def _setup_compiled(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    operands, (_mean, _var, *options, save) = split_operands(inputs)
+    operands, (_mean, _var, *rest) = split_operands(inputs)
+    options, save, mask = split_options(rest)
     if not save:
         raise ValueError("norm: save must be true when a gradient is needed")
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    save_for_backward(ctx, operands, output, Options(*options))
+    save_for_backward(ctx, operands, output, options, mask)
 
 
 def _backward_compiled(ctx: Any, grads: list[Tensor | None]) -> Gradients:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ridgeline._activation import NO_ACTIVATION, Activation, activation_named
 from ridgeline._norm import sync
 from ridgeline._norm.options import BATCH, GROUP, INSTANCE, NOT_RUNNING, Operands, Options, Running
-from ridgeline._norm.route import run_norm, under_autocast
+from ridgeline._norm.route import check_mask, run_norm, under_autocast
 from ridgeline._torch import internals
 
 Modulation = tuple[Tensor | None, Tensor | None]
@@ -35,21 +35,24 @@ def own_activation(layer: Any) -> Activation:
     return activation_named(layer.activation, getattr(layer, "negative_slope", 0.01))
 
 
-def as_one_node(layer: torch.nn.Module, input: Any, second: Any) -> Any:
+def as_one_node(layer: torch.nn.Module, input: Any, second: Any, **keywords: Any) -> Any:
     """FX then treats the layer as it does PyTorch's."""
     arguments = (input,) if second is None else (input, second)
+    given = {name: value for name, value in keywords.items() if value is not None}
     return input.tracer.create_proxy(
-        "call_module", input.tracer.path_of_module(layer), arguments, {}
+        "call_module", input.tracer.path_of_module(layer), arguments, given
     )
 
 
-def forward(self: Any, input: Tensor, residual: Tensor | None = None) -> Tensor:
+def forward(
+    self: Any, input: Tensor, residual: Tensor | None = None, *, mask: Tensor | None = None
+) -> Tensor:
     """That of the layers in `ridgeline.nn`."""
     if isinstance(input, torch.fx.Proxy):
-        return as_one_node(self, input, residual)
+        return as_one_node(self, input, residual, mask=mask)
     if not isinstance(input, Tensor):
         raise TypeError(f"input must be a Tensor, got {type(input).__name__}")
-    return run(self, input, None, residual, own_activation(self))
+    return run(self, input, None, residual, own_activation(self), mask=mask)
 
 
 def run(
@@ -59,6 +62,7 @@ def run(
     residual: Tensor | None,
     then: Activation,
     modulation: Modulation = (None, None),
+    mask: Tensor | None = None,
 ) -> Tensor:
     kind, unbatched = kind_of(type(layer)), False
     if kind != GROUP:
@@ -75,9 +79,10 @@ def run(
     groups = layer.num_groups if kind == GROUP else 1
     options = Options(kind, groups, use_input_stats, layer.eps, then.code, then.negative_slope)
     if sync.synchronises(layer):
+        check_mask(mask, options)
         operands = under_autocast(operands, options)
-        return sync.normalise_together(*operands, running, options, layer.process_group)
-    output = run_norm(operands, running, options)
+        return sync.normalise_together(*operands, running, options, mask, layer.process_group)
+    output = run_norm(operands, running, options, mask)
     return output.squeeze(0) if unbatched else output
 
 

@@ -11,7 +11,7 @@ INSTANCE, BATCH, GROUP = range(3)
 OP_NAMES = ("instance_norm", "batch_norm", "group_norm")
 
 GATES = (RELU, LEAKY_RELU)
-"""With a residual these save a bit mask for backward. The others save the residual."""
+"""With a residual these save a bit an element for backward. The others save the residual."""
 
 
 class Operands(NamedTuple):
@@ -56,3 +56,10 @@ NOT_RUNNING = Running(None, None, None, 0.0)
 def split_operands(arguments: Any) -> tuple[Operands, Any]:
     """The operands that an op's arguments start with, and the rest."""
     return Operands(*arguments[: len(OPERANDS)]), arguments[len(OPERANDS) :]
+
+
+def split_options(arguments: Any) -> tuple[Options, Any, Tensor | None]:
+    """The last arguments of an op: the options, one more, and the mask, which may be left out."""
+    count = len(Options._fields)
+    mask = arguments[count + 1] if len(arguments) > count + 1 else None
+    return Options(*arguments[:count]), arguments[count], mask

@@ -15,7 +15,11 @@ class Normalised:
     """An input with its statistics, seen as (N, groups, channels of a group, spatial...)."""
 
     def __init__(
-        self, operands: Operands, frozen: tuple[Tensor, Tensor] | None, options: Options
+        self,
+        operands: Operands,
+        frozen: tuple[Tensor, Tensor] | None,
+        options: Options,
+        mask: Tensor | None,
     ) -> None:
         input, self.weight, self.bias, self.residual, input_bias, slope = operands
         self.dtype = torch.promote_types(input.dtype, torch.float32)
@@ -29,10 +33,18 @@ class Normalised:
         if slope is not None:
             self.negative_slope = self.per_channel(slope.expand(channels))
 
+        self.valid = self.count = None
+        if mask is not None:
+            self.valid = mask.expand(input.shape[0], 1, *input.shape[2:]).unsqueeze(1)
+            self.count = self.valid.sum(self.axes, keepdim=True).to(self.dtype) * self.split[1]
+
         x = self.grouped(input)
         x = x if input_bias is None else x + self.per_channel(input_bias)
         if frozen is not None:
             self.mean, self.var = (self.per_channel(statistic) for statistic in frozen)
+        elif self.count is not None:
+            self.mean = self.average(x)
+            self.var = self.average((x - self.mean).square()).masked_fill(self.count == 0, 1)
         elif x.numel() == 0:
             self.mean = self.var = torch.ones_like(x.sum(self.axes, keepdim=True))
         else:
@@ -41,7 +53,18 @@ class Normalised:
         self.values = (x - self.mean) * self.inverse_deviation
 
     def grouped(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype).reshape(tensor.shape[0], *self.split, *tensor.shape[2:])
+        shape = (tensor.shape[0], *self.split, *tensor.shape[2:])
+        return self.unpadded(tensor.to(self.dtype).reshape(shape))
+
+    def unpadded(self, tensor: Tensor) -> Tensor:
+        """With zeros in the padding, which may hold NaN."""
+        return tensor if self.valid is None else torch.where(self.valid, tensor, 0)
+
+    def average(self, tensor: Tensor) -> Tensor:
+        """Over each statistic's valid values."""
+        if self.count is None:
+            return tensor.mean(self.axes, keepdim=True)
+        return self.unpadded(tensor).sum(self.axes, keepdim=True) / self.count.clamp(min=1)
 
     def per_channel(self, tensor: Tensor) -> Tensor:
         samples = tensor.shape[0] if tensor.dim() == 2 else 1
@@ -68,21 +91,22 @@ def gradients(
     statistics: Tensor,
     open_gates: Tensor | None,
     options: Options,
+    mask: Tensor | None,
 ) -> Operands:
     """Of the operands, as differentiable functions of them all. The slope's is by channel."""
     input, weight, bias, _, input_bias, slope = operands
     frozen = None if options.use_input_stats else (statistics[0], statistics[1])
-    normalised = Normalised(operands, frozen, options)
+    normalised = Normalised(operands, frozen, options, mask)
     z = normalised.affine() if open_gates is None else normalised.grouped(open_gates)
     dy = normalised.grouped(grad_output)
     dz = through_activation(dy, z, options.activation, normalised.negative_slope)
 
-    values, axes = normalised.values, normalised.axes
+    values = normalised.values
     scaled = dz if weight is None else dz * normalised.per_channel(weight)
     if frozen is None:
-        along = (scaled * values).mean(axes, keepdim=True)
-        scaled = scaled - scaled.mean(axes, keepdim=True) - values * along
-    dx = scaled * normalised.inverse_deviation
+        along = normalised.average(scaled * values)
+        scaled = scaled - normalised.average(scaled) - values * along
+    dx = normalised.unpadded(scaled * normalised.inverse_deviation)
     grad_slope = None
     if slope is not None:
         grad_slope = normalised.sum_to(dy * z.masked_fill(z > 0, 0), slope.expand(input.shape[1]))

@@ -26,26 +26,42 @@ from ridgeline._torch.errors import check_dense, check_stand_ins, raise_clearly
 from ridgeline._torch.modes import expects_pytorch_functions, needs_grad, needs_plain_ops
 
 
-def run_norm(operands: Operands, running: Running, options: Options) -> Tensor:
-    usable = native is not None and not is_compiling()
+def run_norm(
+    operands: Operands, running: Running, options: Options, mask: Tensor | None = None
+) -> Tensor:
+    usable = native is not None and mask is None and not is_compiling()
     if usable and (output := native.run_norm(operands, running, options)) is not None:
         return output
-    if not has_torch_function(operands):
-        return _route(operands, running, options)
-    if expects_pytorch_functions(*operands):
-        return plain.with_pytorch_functions(operands, running, options)
-    return handle_torch_function(normalise, operands, *operands, running, options)
+    check_mask(mask, options)
+    tensors = (*operands, mask)
+    if not has_torch_function(tensors):
+        return _route(operands, running, options, mask)
+    if not expects_pytorch_functions(*tensors):
+        return handle_torch_function(normalise, tensors, *operands, running, options, mask)
+    if mask is not None:  # which none of PyTorch's norms takes
+        return _with_plain_ops(operands, running, options, mask)
+    return plain.with_pytorch_functions(operands, running, options)
+
+
+def check_mask(mask: Any, options: Options) -> None:
+    """Its shape and its device are the core's to check."""
+    if mask is None or isinstance(mask, torch.fx.Proxy):
+        return
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise TypeError(f"{OP_NAMES[options.kind]}: mask must be a bool Tensor, got {found}")
 
 
 def normalise(*arguments: Any) -> Tensor:
     """What a tensor subclass is handed. Pickled FX graphs name it, so it must keep its place."""
-    operands, (running, options) = split_operands(arguments)
-    return run_norm(operands, running, options)
+    operands, rest = split_operands(arguments)
+    return run_norm(operands, *rest)
 
 
-def _route(operands: Operands, running: Running, options: Options) -> Tensor:
+def _route(operands: Operands, running: Running, options: Options, mask: Tensor | None) -> Tensor:
     if not is_compiling():
-        given = {name: t for name, t in operands._asdict().items() if t is not None}
+        named = operands._asdict() | {"mask": mask}
+        given = {name: t for name, t in named.items() if t is not None}
         check_dense(OP_NAMES[options.kind], {"input": operands.input} | given)
     if internals.is_any_autocast_enabled():
         operands = under_autocast(operands, options)
@@ -53,16 +69,16 @@ def _route(operands: Operands, running: Running, options: Options) -> Tensor:
         input = plain.with_bias_added(operands.input, operands.input_bias)
         operands = operands._replace(input=input, input_bias=None)
     if needs_plain_ops():
-        return _with_plain_ops(operands, running, options)
+        return _with_plain_ops(operands, running, options, mask)
     if is_compiling():
-        return _without_mutation(operands, running, options)
+        return _without_mutation(operands, running, options, mask)
     try:
         if needs_plain_update(running) or internals.may_mutate_saved_tensors():
-            return _without_mutation(operands, running, options)
+            return _without_mutation(operands, running, options, mask)
         if needs_grad(operands):
-            output = eager_norm(*operands, running, options)
+            output = eager_norm(*operands, running, options, mask)
         else:
-            output = ops.norm_tracking.default(*operands, *running, *options, False)[0]
+            output = ops.norm_tracking.default(*operands, *running, *options, False, mask)[0]
     except RuntimeError as error:
         raise_clearly(error)
     mark_written(running, options)
@@ -93,26 +109,32 @@ def under_autocast(operands: Operands, options: Options) -> Operands:
     return operands
 
 
-def _without_mutation(operands: Operands, running: Running, options: Options) -> Tensor:
+def _without_mutation(
+    operands: Operands, running: Running, options: Options, mask: Tensor | None
+) -> Tensor:
     """For the compiler, and for a cumulative average, whose rate stays on the device."""
     tracks = options.use_input_stats and (running.mean is not None or running.batches is not None)
     # An exported program may be called with gradients on.
     save = tracks or needs_grad(operands) or torch.compiler.is_exporting()
-    results: list[Tensor] = ops.norm(*operands, running.mean, running.var, *options, save)
+    results: list[Tensor] = ops.norm(*operands, running.mean, running.var, *options, save, mask)
     if tracks:
-        update(running, results[1][0], results[1][1], operands.input.numel(), options)
+        elements = operands.input.numel() if mask is None else results[1][2]
+        update(running, results[1][0], results[1][1], elements, options)
     return results[0]
 
 
-def _with_plain_ops(operands: Operands, running: Running, options: Options) -> Tensor:
+def _with_plain_ops(
+    operands: Operands, running: Running, options: Options, mask: Tensor | None
+) -> Tensor:
     input = operands.input
-    check_stand_ins(ops.check_norm, operands, (running.mean, running.var), options)
+    check_stand_ins(ops.check_norm, operands, (running.mean, running.var), (*options, mask))
     frozen = None
     if not options.use_input_stats and running.mean is not None and running.var is not None:
         frozen = (running.mean.detach().clone(), running.var.detach().clone())
-    normalised = plain.Normalised(operands, frozen, options)
+    normalised = plain.Normalised(operands, frozen, options, mask)
     if options.use_input_stats:
         mean, var = normalised.mean.flatten(1), normalised.var.flatten(1)
-        update_under_transform(running, mean, var, input.numel(), options)
+        elements = input.numel() if normalised.count is None else normalised.count.flatten(1)
+        update_under_transform(running, mean, var, elements, options)
     output = activate(normalised.affine(), options.activation, normalised.negative_slope)
-    return plain.ungrouped(output, input)
+    return plain.ungrouped(normalised.unpadded(output), input)

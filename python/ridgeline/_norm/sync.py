@@ -14,7 +14,7 @@ from ridgeline._norm.autograd import (
     wanted_gradients,
 )
 from ridgeline._norm.options import NOT_RUNNING, gradient_bits, split_operands
-from ridgeline._norm.running import mark_written, needs_plain_update, update_from_shares
+from ridgeline._norm.running import mark_written, needs_plain_update, update
 from ridgeline._torch import library, ops
 from ridgeline._torch.errors import call_clearly
 
@@ -39,31 +39,40 @@ def synchronises(layer: object) -> bool:
 class _SyncNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        operands, (running, options, ctx.group) = split_operands(arguments)
-        share = call_clearly(_share, operands.input)
+        operands, (running, options, mask, ctx.group) = split_operands(arguments)
+        share = call_clearly(_share, operands.input, mask)
         shares = share.new_empty((distributed.get_world_size(ctx.group), *share.shape[1:]))
         distributed.all_gather_into_tensor(shares, share, ctx.group)
 
         in_kernel = NOT_RUNNING if needs_plain_update(running) else running
         results: list[Tensor] = call_clearly(
-            _finish, shares, True, *operands, *in_kernel, *options, True
+            _finish, shares, True, *operands, *in_kernel, *options, True, mask
         )
         mark_written(in_kernel, options)
         if in_kernel is not running:
-            update_from_shares(running, results[1], shares)
-        save_for_backward(ctx, operands, results, options)
+            mean, var, count = results[1]
+            update(running, mean, var, count, options)
+        save_for_backward(ctx, operands, results, options, mask)
         return results[0]
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        operands, statistics, mask = unpack(ctx, ctx.saved_tensors)
+        operands, statistics, gates, mask = unpack(ctx, ctx.saved_tensors)
         share = statistics.new_empty((1, 3, grad.shape[1]))
         wanted = wanted_gradients(ctx)
 
         def run_stage(finish: bool, *offered: str) -> dict[str, Tensor]:
             names = [name for name in wanted if name in offered]
-            arguments = (grad, *operands, statistics, mask, *ctx.options, gradient_bits(names))
+            arguments = (
+                grad,
+                *operands,
+                statistics,
+                gates,
+                *ctx.options,
+                gradient_bits(names),
+                mask,
+            )
             return dict(zip(names, call_clearly(_grad, share, finish, *arguments), strict=True))
 
         found = run_stage(False, "weight", "bias", "slope")
@@ -74,5 +83,5 @@ class _SyncNorm(torch.autograd.Function):
 
 @torch.compiler.disable
 def normalise_together(*arguments: Any) -> Tensor:
-    """Takes the operands, the running statistics, the options and the process group."""
+    """Takes the operands, the running statistics, the options, the mask and the process group."""
     return _SyncNorm.apply(*arguments)

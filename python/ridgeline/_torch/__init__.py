@@ -24,3 +24,8 @@ try:
     native = load_module("torch", "ridgeline.eager")
 except AttributeError:
     native = None
+
+if native is not None and torch.distributed.is_available():
+    from ridgeline._torch import collectives, internals
+
+    native.watch_process_groups(internals.process_groups(), collectives.reserved_multiprocessors)

@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from ridgeline._torch import internals
 
-_BAD_ARGUMENT = re.compile(r"(\w+_)?norm(_backward)?: |sparse_\w+: |RIDGELINE_(PLAN|CPU_ISA)")
+_BAD_ARGUMENT = re.compile(r"(\w+_)?norm(_backward)?: |sparse_\w+: |RIDGELINE_[A-Z_]+")
 _NO_KERNEL = re.compile(r"(?:Could not run '|.*registered for schema )ridgeline::(\w+)")
 _DENSE = "a dense tensor on the CPU or a CUDA device"
 
@@ -57,7 +57,7 @@ def check_dense(op: str, tensors: Mapping[str, object]) -> None:
 
 
 def check_stand_ins(
-    check: Callable[..., None], read: Iterable[Any], written: Iterable[Any], scalars: Iterable[Any]
+    check: Callable[..., None], read: Iterable[Any], written: Iterable[Any], rest: Iterable[Any]
 ) -> None:
     """Lets the core validate a call whose own tensors have no memory to show it."""
     if is_compiling() or internals.is_tracing():
@@ -71,7 +71,7 @@ def check_stand_ins(
 
     with internals.without_transforms():
         tensors = [stand_in(t, False) for t in read] + [stand_in(t, True) for t in written]
-        call_clearly(check, *tensors, *scalars)
+        call_clearly(check, *tensors, *(stand_in(each, False) for each in rest))
 
 
 def check_not_partly_meta(op: str, tensors: Iterable[Tensor | None]) -> None:

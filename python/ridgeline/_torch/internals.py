@@ -3,6 +3,7 @@
 Most are read at the call, so that a release which renames one breaks only what needs it.
 """
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from types import CodeType
@@ -122,6 +123,11 @@ def give_parametrized_class(module: Any) -> None:
         parametrize._inject_property(module, name)
 
 
+def process_groups() -> dict[Any, Any]:
+    """Those that this rank is in. PyTorch changes the dict in place."""
+    return torch.distributed.distributed_c10d._world.pg_map
+
+
 def pytorch_weight_norm(v: Tensor, g: Tensor, dim: int) -> Tensor:
     return torch._weight_norm(v, g, dim)
 
@@ -166,6 +172,20 @@ def autocast_widens(op: str, device: str) -> bool:
 
 def may_mutate_saved_tensors() -> bool:
     return getattr(torch.autograd.graph, "_allow_mutation_on_saved_tensors_enabled", False)
+
+
+def saved_pool_input(output: Tensor) -> Any:
+    """Of the max pool that made `output`. None if there is none, or other hooks have taken it."""
+    node = output.grad_fn
+    if node is None or not re.fullmatch(r"MaxPool\dDWithIndicesBackward0", node.name()):
+        return None
+    saved = getattr(node, "_raw_saved_self", None)
+    return saved if saved is not None and saved.unpack_hook is None else None
+
+
+def function_of(tensor: Tensor) -> Any:
+    """The `torch.autograd.Function` that made it, or None."""
+    return getattr(tensor.grad_fn, "_forward_cls", None)
 
 
 def function_modes() -> list[Any]:

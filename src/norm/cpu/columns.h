@@ -123,7 +123,46 @@ class Columns {
       const Panel panel = panel_at(task / split_.shares);
       const int64_t index = task % split_.shares;
       if (Pass::kBackward && (task == begin || index == 0)) fill_prior(strip, panel);
-      reduce_share(elements, panel, index, strip);
+      if constexpr (Elements::kSurveys) {
+        reduce_masked_share(elements, panel, index);
+      } else {
+        reduce_share(elements, panel, index, strip);
+      }
+    }
+  }
+
+  // With a mask each lane has its own count. Its centre is the mean, since `recentre` needs one
+  // count for all. Masked slabs are not folded, so the share is whole rows.
+  template <class Elements>
+  void reduce_masked_share(const Elements& elements, const Panel& panel, int64_t index) const {
+    const Share share = share_of(panel, index);
+    Sums<V> found[std::extent_v<Strip>];
+    Sums<V> sums[std::extent_v<Strip>];
+    const int used = static_cast<int>(ceil_div(panel.columns, kLanes<A>));
+    const auto sweep = [&](auto& results, const auto& step) {
+      std::fill_n(results, used, Sums<V>{});
+      for (int row = 0; row < share.rows; ++row) {
+        for_each_vector<A>(panel.columns, [&](int64_t i, int count) {
+          step(i / kLanes<A>, share.begin + row * split_.width + i, count);
+        });
+      }
+    };
+    const auto totals_of = [&](int v) {
+      return Totals::from_sums(found[v].first, found[v].second, sums[v]);
+    };
+    sweep(found, [&](int v, int64_t at, int count) {
+      elements.prefetch(at + ahead());
+      elements.survey(found[v], at, count);
+    });
+    for (const bool again : {false, true}) {
+      for (int v = 0; again && v < used; ++v) found[v].second = totals_of(v).mean;
+      sweep(sums, [&](int v, int64_t at, int count) {
+        elements.add(sums[v], at, count, {found[v].second});
+      });
+    }
+    for (int v = 0; v < used; ++v) {
+      const auto totals = totals_of(v);
+      std::memcpy(place_of(panel, v, index), &totals, sizeof(totals));
     }
   }
 

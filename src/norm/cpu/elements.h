@@ -26,9 +26,31 @@ inline constexpr bool kIsTuned = true;
 template <Activation kActivation>
 using Fixed = std::integral_constant<Activation, kActivation>;
 
+/// The lanes of a vector that count. Only the kernels that choose their activation know masks.
+template <class A, class Activate>
+class ValidLanes {
+ public:
+  using V = Vector<A>;
+  static constexpr bool kMayMask = std::is_same_v<Activate, Activation>;
+
+  RIDGELINE_INLINE ValidLanes(const Validity& valid, int64_t at)
+      : masked_(kMayMask && valid), flags_(masked_ ? V::from_bits(valid.at(at).get()) : V(1)) {}
+
+  /// With zeros in the padding.
+  RIDGELINE_INLINE V operator()(V values) const {
+    return masked_ ? V(flags_.raw != 0 ? values.raw : 0) : values;
+  }
+
+ private:
+  bool masked_;
+  V flags_;
+};
+
 template <class T, class Activate>
 class ForwardElements {
  public:
+  /// Whether a reduction with these is a masked one, which starts with `survey`.
+  static constexpr bool kSurveys = ValidLanes<Wide<T>, Activate>::kMayMask;
   using A = Wide<T>;
   using V = Vector<A>;
 
@@ -37,12 +59,19 @@ class ForwardElements {
         residual_(static_cast<const T*>(call.residual)),
         output_(static_cast<T*>(call.output)),
         mask_(call.mask),
+        valid_(call.valid),
         activation_(activation) {}
 
   /// Adds the first `count` lanes.
   void add(Sums<V>& sums, int64_t at, int count, const Coefficients<V>& c) const {
-    const V d = (load(input_ + at, count) - c.centre).first(count);
+    const V d = Valid(valid_, at)(load(input_ + at, count) - c.centre).first(count);
     sums = {sums.first + d, multiply_add(d, d, sums.second)};
+  }
+
+  /// Counts the valid values in `first`, and leaves the latest in `second`, as a centre.
+  void survey(Sums<V>& found, int64_t at, int count) const {
+    const V ones = Valid(valid_, at)(1).first(count);
+    found = {found.first + ones, ones.raw != 0 ? load(input_ + at, count).raw : found.second.raw};
   }
 
   void prefetch(int64_t at) const { prefetch_at(input_, at); }
@@ -64,21 +93,25 @@ class ForwardElements {
         if (masks) writer.append(open_bits(z.raw), count);
       }
       with_norm_activation(activation_, c.slope, [&](auto f) { z = f.value(z); });
-      store(output_ + at, z, count);
+      store(output_ + at, Valid(valid_, at)(z), count);
     });
     writer.flush();
   }
 
  private:
+  using Valid = ValidLanes<A, Activate>;
+
   const T *input_, *residual_;
   T* output_;
   std::uint8_t* mask_;
+  Validity valid_;
   Activate activation_;
 };
 
 template <class T, class Activate>
 class BackwardElements {
  public:
+  static constexpr bool kSurveys = false;
   using A = Wide<T>;
   using V = Vector<A>;
 
@@ -89,17 +122,19 @@ class BackwardElements {
         mask_(call.mask),
         grad_input_(static_cast<T*>(call.grad_input)),
         grad_residual_(static_cast<T*>(call.grad_residual)),
+        valid_(call.valid),
         frozen_(call.frozen),
         activation_(activation) {}
 
   template <class AnySums>
   void add(AnySums& sums, int64_t at, int count, const Coefficients<V>& c) const {
-    const auto [d, z, dy, dz] = undo_activation(at, count, c);
+    const Valid valid(valid_, at);
+    const auto [d, z, dy, dz] = undo_activation(at, count, c, valid);
     sums.dz += dz.first(count);
     sums.dz_d = multiply_add(dz.first(count), d.first(count), sums.dz_d);
     if constexpr (std::is_same_v<AnySums, ExtraGradientSums<V>>) {
       sums.d += d.first(count);
-      sums.slope += V(dy.raw * (z.raw > 0 ? 0 : z.raw)).first(count);
+      sums.slope += valid(dy.raw * (z.raw > 0 ? 0 : z.raw)).first(count);
     }
   }
 
@@ -114,21 +149,25 @@ class BackwardElements {
       const int64_t at = begin + i;
       prefetch(at + ahead);
       const Coefficients<V>& c = lanes(i);
-      const auto [d, z, dy, dz] = undo_activation(at, count, c);
+      const Valid valid(valid_, at);
+      const auto [d, z, dy, dz] = undo_activation(at, count, c, valid);
       if (grad_residual_ != nullptr) store(grad_residual_ + at, dz, count);
       if (grad_input_ == nullptr) return;
       prefetch_at(grad_input_, at + ahead);
       const V through_statistics = frozen_ ? V(0) : multiply_add(d, c.gain, c.offset);
-      store(grad_input_ + at, multiply_add(dz, c.scale, through_statistics), count);
+      store(grad_input_ + at, valid(multiply_add(dz, c.scale, through_statistics)), count);
     });
   }
 
  private:
+  using Valid = ValidLanes<A, Activate>;
+
   struct Values {
     V d, z, dy, dz;
   };
 
-  Values undo_activation(int64_t at, int count, const Coefficients<V>& c) const {
+  Values undo_activation(int64_t at, int count, const Coefficients<V>& c,
+                         const Valid& valid) const {
     const V d = load(input_ + at, count) - c.centre;
     V z = multiply_add(d, c.scale, c.shift);
     if (mask_ != nullptr) {
@@ -139,12 +178,13 @@ class BackwardElements {
     const V dy = load(grad_output_ + at, count);
     V dz = dy;
     with_norm_activation(activation_, c.slope, [&](auto f) { dz = f.chain(z, dy); });
-    return {d, z, dy, dz};
+    return {valid(d), z, dy, valid(dz)};
   }
 
   const T *input_, *residual_, *grad_output_;
   const std::uint8_t* mask_;
   T *grad_input_, *grad_residual_;
+  Validity valid_;
   bool frozen_;
   Activate activation_;
 };
@@ -157,6 +197,7 @@ void with_elements(const Pass& pass, const Visit& visit) {
     visit(std::conditional_t<Pass::kBackward, BackwardElements<T, Activate>,
                              ForwardElements<T, Activate>>(pass, activation));
   };
+  if (pass.valid) return with(pass.activation);
   if constexpr (kReduces && !Pass::kBackward) {
     with(Fixed<none>{});
   } else {

@@ -20,11 +20,10 @@ struct LaneMoments {
     return {count, centre + shift, m2.raw < 0 ? 0 : m2.raw};
   }
 
-  /// Only `b` may have empty lanes.
   friend LaneMoments merge(const LaneMoments& a, const LaneMoments& b) {
     const V count = a.count + b.count;
     const V delta = b.mean - a.mean;
-    const V step = delta * (b.count / count);
+    const V step = delta * (b.count / V(count.raw == 0 ? 1 : count.raw));
     return {count, a.mean + step, a.m2 + b.m2 + delta * step * a.count};
   }
 

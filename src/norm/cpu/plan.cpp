@@ -25,8 +25,8 @@ int64_t fold_for(const Problem& problem) {
   return std::clamp<int64_t>(problem.repeats / kLeastRows, 1, wanted);
 }
 
-CpuColumnSplit split_columns(const Problem& problem) {
-  CpuColumnSplit split{.fold = fold_for(problem)};
+CpuColumnSplit split_columns(const Problem& problem, bool masked) {
+  CpuColumnSplit split{.fold = masked ? 1 : fold_for(problem)};
   split.width = split.fold * problem.width;
   const int64_t even = ceil_div(split.width, ceil_div(split.width, split.kStrip));
   split.strip = static_cast<int>(round_up(even, kWidestLanes));
@@ -41,14 +41,17 @@ CpuColumnSplit split_columns(const Problem& problem) {
 
 CpuPlan make_cpu_plan(const Problem& problem, Stages stages) {
   CpuPlan plan{.isa = cpu::chosen_isa()};
-  plan.reads_columns = problem.size() > 0 &&
-                       (problem.run == 1 || (problem.run < kWidestLanes && problem.repeats >= 8));
+  static_assert(kWidestLanes <= Validity::kSpacing);
+  plan.reads_columns =
+      problem.size() > 0 &&
+      (stages.mask_block % problem.width == 0 || stages.mask_block % kWidestLanes == 0) &&
+      (problem.run == 1 || (problem.run < kWidestLanes && problem.repeats >= 8));
   if (!plan.reads_columns) {
     plan.rows = split_rows(problem);
     plan.parts = plan.rows.pieces;
     return plan;
   }
-  const CpuColumnSplit& split = plan.columns = split_columns(problem);
+  const CpuColumnSplit& split = plan.columns = split_columns(problem, stages.mask_block != 0);
   plan.parts = split.fold * problem.run;
   // Each task leaves a partial result for each column.
   plan.scratch_bytes = problem.slabs * split.strips * split.shares * split.strip *

@@ -75,8 +75,23 @@ class Rows {
     return widen(*x) + add_lanes((load(x, count) - widen(*x)).first(count).raw) / count;
   }
 
+  // How many values count, and a number near them.
   template <class Elements>
-  Total total_of(const Elements& elements, const Piece& piece, Coefficients<A> prior) const {
+  std::pair<A, A> survey(const Elements& elements, const Piece& piece) const {
+    if (!Elements::kSurveys) return {static_cast<A>(piece.runs * piece.size), rough_mean(piece)};
+    Sums<V> found{};
+    for (int64_t run = 0; run < piece.runs; ++run) {
+      for_each_vector<A>(piece.size, [&](int64_t i, int count) {
+        elements.survey(found, piece.begin + run * problem_.width + i, count);
+      });
+    }
+    int lane = 0;
+    while (lane + 1 < kLanes<A> && found.first.raw[lane] == 0) ++lane;
+    return {add_lanes(found.first.raw), A{found.second.raw[lane]}};
+  }
+
+  template <class Elements>
+  auto sums_of(const Elements& elements, const Piece& piece, Coefficients<A> prior) const {
     const Coefficients<V> c = in_all_lanes(prior);
     const int64_t distance = ahead();
     typename Pass::template SumsOf<double> total{};
@@ -103,13 +118,7 @@ class Rows {
       }
     }
     settle();
-    const auto rounded = total.map([](double sum) { return static_cast<A>(sum); });
-    if constexpr (Pass::kBackward) {
-      return rounded;
-    } else {
-      const auto count = static_cast<A>(piece.runs * piece.size);
-      return Total::from_sums(count, prior.centre, rounded.first, rounded.second);
-    }
+    return total.map([](double sum) { return static_cast<A>(sum); });
   }
 
   template <class Elements>
@@ -118,15 +127,17 @@ class Rows {
       const Piece piece = piece_at(index);
       Total& total = static_cast<Total*>(pass_.partials)[index];
       if constexpr (Pass::kBackward) {
-        total = total_of(elements, piece, pass_.prior(piece.cell));
+        total = sums_of(elements, piece, pass_.prior(piece.cell));
       } else {
-        const A centre = rough_mean(piece);
-        total = total_of(elements, piece, {centre});
+        const auto [count, centre] = survey(elements, piece);
+        const auto around = [&, count = count](A point) {
+          const Sums<A> sums = sums_of(elements, piece, {point});
+          return Total::from_sums(count, point, sums.first, sums.second);
+        };
+        total = around(centre);
         // A centre more than three deviations out has cost digits: sum again around the mean.
         const A distance = total.mean - centre;
-        if (distance * distance * total.count > 9 * total.m2) {
-          total = total_of(elements, piece, {total.mean});
-        }
+        if (distance * distance * total.count > 9 * total.m2) total = around(total.mean);
       }
     }
   }

@@ -3,8 +3,8 @@
 // its total, and its edge elements at the ends of the slab.
 #pragma once
 
-#include "cuda/reduce.cuh"
 #include "norm/cuda/column_coefficients.cuh"
+#include "norm/cuda/column_totals.cuh"
 #include "norm/cuda/walk.cuh"
 
 namespace ridgeline::norm {
@@ -115,36 +115,25 @@ class ColumnTile {
   }
 
   __device__ __forceinline__ Coefficients<A> own_coefficients() const {
-    return Shared::get(threadIdx.x / V, threadIdx.x % V);
+    return Shared().get(threadIdx.x);
   }
 
   // From the threads that look after the columns to those that stream them.
   template <class Get>
   __device__ __forceinline__ void spread(const Get& get, Coefficients<A> (&lanes)[V]) const {
-    if (has_column()) Shared::set(threadIdx.x / V, threadIdx.x % V, get());
+    if (has_column()) Shared().set(threadIdx.x, get());
     __syncthreads();
-    for (int i = 0; i < V; ++i) lanes[i] = Shared::get(pack_column(), i);
+    Shared().get_pack(pack_column(), lanes);
   }
 
-  // The other way. As many threads as the block can spare merge a column's rows.
+  // The other way.
   __device__ __forceinline__ Total gather(const Tally<A, V>& tally) const {
     __shared__ Total by_thread[V][kThreads + 1];
     __shared__ Total totals[kMaxColumns];
-    for (int i = 0; i < V; ++i) by_thread[i][threadIdx.x] = tally.template total<Total>(i);
-    __syncthreads();
-
-    const int helper_bits = min(5, __clz(packs_ * V - 1) - __clz(kThreads - 1));
-    const int helpers = 1 << helper_bits, helper = threadIdx.x & (helpers - 1);
-    const int column = threadIdx.x >> helper_bits;
-    const auto tile_packs = static_cast<int>(split_.tile_packs);
-    Total total{};
-    if (column < packs_ * V) {
-      for (int row = helper; row < split_.tile_rows; row += helpers) {
-        total = merge(total, by_thread[column % V][row * tile_packs + column / V]);
-      }
-    }
-    total = cuda::reduce_lanes(total, helpers);
-    if (column < packs_ * V && helper == 0) totals[column] = total;
+    const ColumnHelpers<kThreads, V> helpers(packs_ * V, threadIdx.x);
+    const Total total =
+        helpers.gather(tally, by_thread, static_cast<int>(split_.tile_packs), split_.tile_rows);
+    if (helpers.leads()) totals[helpers.column()] = total;
     __syncthreads();
     return has_column() ? totals[threadIdx.x] : Total{};
   }

@@ -48,11 +48,8 @@ __global__ void __launch_bounds__(kThreads, E::kTileBlocks)
       walk, [] { __syncthreads(); },
       [&] {
         const auto columns = static_cast<int>(pass.problem.group_size * pass.problem.run);
-        const int first = threadIdx.x / columns * columns;
-        Total total = weighed[first];
-        for (int i = 1; i < columns; ++i) total = merge(total, weighed[first + i]);
-        const auto summary = pass.conclude(total, cell);
-        if (Pass::kFinishesLast && threadIdx.x == first) pass.publish(summary, cell);
+        const auto summary = pass.conclude(merge_neighbours(weighed, threadIdx.x, columns), cell);
+        if (Pass::kFinishesLast && threadIdx.x % columns == 0) pass.publish(summary, cell);
         return pass.coefficients(summary, cell);
       });
 }

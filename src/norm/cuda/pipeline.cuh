@@ -6,17 +6,10 @@
 // so the point of the ring is that no streaming thread ever does it, or has to wait for it.
 #pragma once
 
-#include "cuda/mailbox.cuh"
+#include "norm/cuda/mailboxes.cuh"
 #include "norm/cuda/resident_tile.cuh"
 
 namespace ridgeline::norm {
-
-/// A mailbox per piece. Only backward keeps its partial results, and they come first.
-template <class Pass>
-RIDGELINE_INLINE auto* mailboxes(const Pass& pass, int64_t pieces) {
-  using Mailbox = cuda::Mailbox<typename Pass::Total>;
-  return static_cast<Mailbox*>(pass.partials) + (Pass::kBackward ? pieces : 0);
-}
 
 template <class E>
 struct Pipeline {
@@ -155,8 +148,8 @@ struct Pipeline {
   // Every holder merges the same mail in the same order, so all get the same bits.
   __device__ __forceinline__ void decide(SlotState& state, Cell cell, int64_t index) const {
     const int64_t member = index % split.team;
-    const Total total = cuda::Mailbox<Total>::receive_all(mailboxes(pass, pieces) + index - member,
-                                                          static_cast<int>(split.team));
+    const Total total = cuda::Mailbox<Total>::template receive_all<8, 200>(
+        mailboxes(pass, pieces) + index - member, static_cast<int>(split.team), cuda::kWarp);
     if (threadIdx.x % cuda::kWarp != 0) return;
     const auto summary = pass.conclude(total, cell);
     state.coefficients = pass.coefficients(summary, cell);
@@ -168,8 +161,8 @@ template <class E, class Pass = typename E::Pass>
 __global__ void __launch_bounds__(kPipelineLanes + kMaxSlots * cuda::kWarp, 1)
     normalise_in_pipeline(const __grid_constant__ Pass pass,
                           const __grid_constant__ ResidentSplit split, int64_t pieces) {
-#if __CUDA_ARCH__ >= 800
-  __shared__ typename Pipeline<E>::SlotState states[kMaxSlots];
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+  auto& states = cuda::static_shared<typename Pipeline<E>::SlotState[kMaxSlots]>();
   static_assert(sizeof(states) <= kPipelineStateBytes);
   cuda::allow_next_kernel();
   const Pipeline<E> pipeline{pass, split, pieces, states};

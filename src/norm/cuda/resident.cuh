@@ -7,7 +7,7 @@
 namespace ridgeline::norm {
 
 template <class E, class Pass = typename E::Pass>
-__global__ void __launch_bounds__(kThreads, 4)
+__global__ void __launch_bounds__(kThreads, E::kMayMask ? 3 : 4)
     normalise_run(const __grid_constant__ Pass pass, const __grid_constant__ RowSplit split,
                   bool finishes) {
   using Total = typename Pass::Total;

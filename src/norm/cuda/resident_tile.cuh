@@ -22,6 +22,7 @@ class ResidentTile {
   using T = typename E::Value;
   static constexpr int V = kFullPack<T>;
   static constexpr int kPacks = kBatch / E::kStreams;
+  static constexpr int kWindowsInPack = kPackBytes / sizeof(Validity::Window);
 
  public:
   /// Dynamic shared memory is an array of tiles, and this is number `slot`.
@@ -29,7 +30,7 @@ class ResidentTile {
       : elements_(elements),
         capacity_(static_cast<int>(split.piece_size)),
         stride_(split.lanes * V),
-        base_(slot * E::kStreams * capacity_) {}
+        base_(slot * (E::kStreams * capacity_ + (E::kMayMask ? capacity_ / kWindowsInPack : 0))) {}
 
   /// Starts loading this thread's packs from position `least` on.
   __device__ __forceinline__ void fetch_from(Extent piece, int least) const {
@@ -63,12 +64,24 @@ class ResidentTile {
   }
 
   __device__ __forceinline__ Pack<T, V>& pack(int stream, int position) const {
-    extern __shared__ uint4 tiles[];
-    return reinterpret_cast<Pack<T, V>&>(
-        reinterpret_cast<T*>(tiles)[base_ + stream * capacity_ + position]);
+    T* tiles = reinterpret_cast<T*>(cuda::dynamic_shared_memory());
+    return reinterpret_cast<Pack<T, V>&>(tiles[base_ + stream * capacity_ + position]);
+  }
+
+  // With a mask, each pack's window follows the streams. Loaded at its use, it would queue behind
+  // the copies of later pieces.
+  __device__ __forceinline__ Validity::Window& window(int position) const {
+    return reinterpret_cast<Validity::Window*>(
+        &pack(E::kStreams, 0))[static_cast<unsigned>(position) / V];
+  }
+
+  __device__ __forceinline__ Validity::Place find(Extent piece, int position) const {
+    return elements_.pass.valid.template find<true>(piece.begin + position);
   }
 
   __device__ __forceinline__ void fetch(Extent piece, int position) const {
+    if constexpr (E::kMayMask)
+      cuda::copy_value_async(&window(position), find(piece, position).window);
     for (int i = 0; i < E::kStreams; ++i) {
       const T* stream = static_cast<const T*>(elements_.stream(i));
       cuda::copy_async(&pack(i, position), stream + piece.begin + position);
@@ -80,7 +93,11 @@ class ResidentTile {
     return [this, piece](int position) {
       typename E::template Operands<V> operands;
       for (int i = 0; i < E::kStreams; ++i) operands.streams[i] = pack(i, position);
-      elements_.template load_extras<kReuse>(operands, piece.begin + position);
+      if constexpr (E::kMayMask) {  // which has no residual, and so no other extras
+        operands.valid = {window(position), find(piece, position).bit};
+      } else {
+        elements_.template load_extras<kReuse>(operands, piece.begin + position);
+      }
       return operands;
     };
   }

@@ -4,6 +4,7 @@
 #include "cuda/launch.cuh"
 #include "norm/cuda/block.cuh"
 #include "norm/cuda/columns.cuh"
+#include "norm/cuda/held.cuh"
 #include "norm/cuda/merge.cuh"
 #include "norm/cuda/pipeline.cuh"
 #include "norm/cuda/resident.cuh"
@@ -21,18 +22,20 @@ struct GpuRun {
   void run() {
     clear_mask();
     // Misaligned tensors and float64 get the fewest kernels that will do.
-    using General = Elements<T, Pass, AnyFusion>;
-    if constexpr (std::is_same_v<T, double>) {
-      run_in_stages<General, 1>();
-    } else if (plan.pack == 1) {
-      run_in_stages<General, 1>();
-    } else if (plan.strategy == Strategy::block) {
+    if (plan.pack == 1) return run_in_stages<Elements<T, Pass, AnyFusion<true>>, 1>();
+    if constexpr (!std::is_same_v<T, double>) run_on_packs();
+  }
+
+ private:
+  void run_on_packs() {
+    if (plan.strategy == Strategy::block) {
       // It waits on latency, so kernels for each fusion would gain nothing.
+      using General = Elements<T, Pass, AnyFusion<false>>;
       launcher.launch(normalise_in_block<General>, {pass.problem.statistics(), kThreads}, pass,
                       plan.reduce_rows, plan.finishes);
       merge(false, !plan.finishes);
     } else {
-      with_fusion<T>(pass, [&]<class Fusion>(Fusion) {
+      with_fusion<T>(pass, plan.stages, [&]<class Fusion>(Fusion) {
         using E = Elements<T, Pass, Fusion>;
         if (run_in_one_kernel<E>()) return merge(false, !plan.finishes);
         run_in_stages<E, kFullPack<T>>();
@@ -40,8 +43,9 @@ struct GpuRun {
     }
   }
 
- private:
-  bool reads_columns() const { return plan.strategy == Strategy::columns; }
+  bool reads_columns() const {
+    return plan.strategy == Strategy::columns || plan.strategy == Strategy::held;
+  }
 
   // Edge elements set their bits one at a time, and nothing else writes the padding.
   void clear_mask() {
@@ -59,11 +63,24 @@ struct GpuRun {
 
   template <class E>
   bool run_in_one_kernel() {
-    if (plan.strategy == Strategy::resident) return run_resident<E>();
-    if (plan.strategy != Strategy::tile) return false;
-    const ColumnSplit& split = plan.reduce_columns;
-    launcher.launch(normalise_tile<E>, {split.blocks(pass.problem), kThreads}, pass, split);
-    return true;
+    if constexpr (!E::kMayMask || !E::kGeneral) {
+      if (plan.strategy == Strategy::resident) return run_resident<E>();
+      if (plan.strategy == Strategy::held) return run_held<E>();
+    }
+    if constexpr (!E::kMayMask) {
+      if (plan.strategy != Strategy::tile) return false;
+      const ColumnSplit& split = plan.reduce_columns;
+      launcher.launch(normalise_tile<E>, {split.blocks(pass.problem), kThreads}, pass, split);
+    }
+    return plan.strategy == Strategy::tile;
+  }
+
+  template <class E>
+  bool run_held() {
+    const HeldSplit& split = plan.held;
+    pass.parts = 1;
+    const cuda::Grid grid{split.blocks(), kHeldThreads, split.shared_bytes};
+    return launcher.launch_together<normalise_held<E>>(grid, pass, split, plan.finishes);
   }
 
   template <class E>
@@ -80,15 +97,16 @@ struct GpuRun {
     launcher.fill(boxes, cuda::Mailbox<typename Pass::Total>::kEmptyByte, pieces * sizeof(*boxes));
     const cuda::Grid grid{split.blocks, split.rows.lanes + split.slots * cuda::kWarp,
                           split.slots * split.tile_bytes};
-    if (launcher.launch_together<normalise_in_pipeline<E>>(grid, pass, split, pieces)) return true;
-    pass.parts = plan.reduce_rows.parts(pass.problem);
-    return false;
+    return launcher.launch_together<normalise_in_pipeline<E>>(grid, pass, split, pieces);
   }
 
   template <class E, int V>
   void run_in_stages() {
-    using Reducing = typename E::Reducing;
     if (plan.stages.reduce) {
+      const Problem& problem = pass.problem;
+      pass.parts =
+          reads_columns() ? plan.reduce_columns.parts(problem) : plan.reduce_rows.parts(problem);
+      using Reducing = typename E::Reducing;
       launch_stage(reduce_rows<Reducing, V>, plan.reduce_rows, reduce_columns<Reducing, V>,
                    plan.reduce_columns);
     }

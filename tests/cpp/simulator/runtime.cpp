@@ -5,10 +5,11 @@
 
 namespace ridgeline::cuda {
 
-// Both have few multiprocessors, so that small products keep a block for several tiles.
+// All have few multiprocessors, so that a block gets several tiles of a small problem.
 const Gpu& describe_gpu(int device) {
   static const std::array cards{Gpu{"Hopper", 90, 90, 2, 228 << 10, true, true, 1024},
-                                Gpu{"small Ampere", 86, 80, 2, 100 << 10, true, false, 1024}};
+                                Gpu{"small Ampere", 86, 80, 2, 100 << 10, true, false, 1024},
+                                Gpu{"wider Hopper", 90, 90, 5, 228 << 10, true, true, 1 << 20}};
   return cards.at(device);
 }
 

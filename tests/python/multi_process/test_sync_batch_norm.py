@@ -86,6 +86,29 @@ def values_and_gradients(device):
         check_layer(device, sizes, spatial, dtype, layout, *next(fusions))
 
 
+def masks(device):
+    for sizes, momentum, layout in itertools.product(splits(), (0.1, None), ("first", "last")):
+        x, dy = torch.randn(2, sum(sizes), CHANNELS, 37).to(device, torch.float64)
+        mask = (torch.rand(len(x), 1, 37) < 0.6).to(device)
+        mask[-1] = False  # for one split, all of a rank
+        mask[: sizes[0]] |= layout == "last"
+        x, dy = (t.masked_fill(~mask, torch.nan) for t in (x, dy))
+        plain = nn.BatchNorm1d(CHANNELS, momentum=momentum).to(device, torch.float64)
+        layer = SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(plain))
+        expected = torch.zeros_like(x)
+        expected.mT[mask[:, 0]] = plain(x.requires_grad_().mT[mask[:, 0]])
+        expected.backward(dy)
+
+        own = laid_out(own_part(x.detach(), sizes), layout).requires_grad_()
+        own_mask = own_part(mask, sizes)
+        found = layer(own, mask=None if own_mask.all() else own_mask)
+        found.backward(own_part(dy, sizes))
+        torch.testing.assert_close(found, own_part(expected, sizes))
+        torch.testing.assert_close(own.grad, own_part(x.grad, sizes))
+        torch.testing.assert_close(summed(layer.weight.grad), plain.weight.grad)
+        torch.testing.assert_close(layer.state_dict(), plain.state_dict())
+
+
 def pytorchs_options(device):
     sizes = splits()[-1]
     for options in (
@@ -195,6 +218,7 @@ def compiled(device):
 
 CASES = [
     values_and_gradients,
+    masks,
     pytorchs_options,
     hard_batches,
     one_collective_each_way,

@@ -73,6 +73,16 @@ def test_bench(tmp_path):
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.gpu
+def test_bench_beside_cudnn_and_another_stream(tmp_path):
+    pytest.importorskip("cudnn")
+    figures = tmp_path / "figures.json"
+    bench("^(bn-resnet-14|crowded-bn-resnet-28)-cl$", "--no-compile", "--json", str(figures))
+    kernel, crowded = json.loads(figures.read_text())["results"]
+    assert kernel["times"].keys() == {"ridgeline", "eager", "cuDNN"}
+    assert crowded["ratios"]["crowded / alone"] < 2
+
+
 def test_the_chart_gives_each_rival_its_best_layout():
     def result(name, ours, eager):
         return Result(name, "", {"ridgeline": {"step": ours}, "eager": {"step": eager}})
@@ -113,9 +123,10 @@ def test_cpu_bench(tmp_path):
     assert all(10e6 <= math.prod(w.shape) * w.dtype.itemsize <= 100e6 for w in shapes)
 
     figures = tmp_path / "figures.json"
-    workloads = "threads-in|wn-wav2vec2-f32|sparse-f32.*-1$"
+    workloads = "masked-bn-conformer|threads-in|wn-wav2vec2-f32|sparse-f32.*-1$"
     bench(workloads, "--no-compile", "--json", str(figures))
-    weight, threads, product = json.loads(figures.read_text())["results"]
+    masked, weight, threads, product = json.loads(figures.read_text())["results"]
+    assert masked["ratios"]["masked / unmasked"] == pytest.approx(1 / masked["speedup"])
     assert min(weight["speedup"], product["speedup"]) > 0
     for name, times in threads["times"].items():
         most = times[str(torch.get_num_threads())]

@@ -89,6 +89,8 @@ def work_of_every_kind(device):
         (x, lambda t: functional.instance_norm(t, activation="relu")),
         (x, lambda t: functional.group_norm(t, 8, activation="silu")),
         (last, lambda t: functional.batch_norm(t, None, None, training=True, residual=t)),
+        (last, lambda t: functional.group_norm(t, 8, mask=x[:, :1] > 0)),
+        (matrix, lambda t: functional.layer_norm(t, t.shape[1:])),
         (matrix, lambda t: functional.weight_norm(t, g)),
         (matrix[:4], lambda t: sparse.linear(t, packed)),
         (matrix, lambda t: sparse.linear(t, packed)),
@@ -105,7 +107,12 @@ def work_of_every_kind(device):
     return run
 
 
-def test_eight_threads_on_a_busy_device_get_the_same_bits(device):
+@pytest.mark.parametrize(
+    ("device", "reserved"),
+    [("cpu", 0), *(pytest.param("cuda", n, marks=pytest.mark.gpu) for n in (0, 16, 70, 1000))],
+)
+def test_eight_threads_on_a_busy_device_get_the_same_bits(device, reserved, monkeypatch):
+    monkeypatch.setenv("RIDGELINE_RESERVED_SMS", str(reserved))
     run = work_of_every_kind(device)
     expected = run()
     filler = torch.randn((8192, 8192) if device == "cuda" else (64, 64), device=device).bfloat16()
@@ -124,7 +131,7 @@ def test_eight_threads_on_a_busy_device_get_the_same_bits(device):
         return same
 
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(in_thread, range(8), timeout=120)) == [[True] * 60] * 8
+        assert list(pool.map(in_thread, range(8), timeout=120)) == [[True] * 80] * 8
 
 
 @pytest.mark.gpu

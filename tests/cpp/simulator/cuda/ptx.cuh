@@ -10,6 +10,8 @@ namespace ridgeline::cuda {
 using simulator::require;
 using simulator::self;
 
+inline constexpr int kTarget = 90;
+
 inline void allow_next_kernel() {}
 inline void wait_for_previous_kernel() { self().follows_previous_kernel = true; }
 inline void prefetch_to_l2(const void* /*global*/) {}
@@ -20,6 +22,15 @@ inline void prefetch_to_l2(const void* global, std::uint32_t bytes) {
 
 inline std::byte* aligned_shared_memory() { return simulator::shared_memory(); }
 inline std::byte* held_shared_memory() { return simulator::shared_memory(); }
+inline uint4* dynamic_shared_memory() {
+  return reinterpret_cast<uint4*>(simulator::shared_memory());
+}
+
+template <class T>
+T& static_shared() {
+  return *static_cast<T*>(simulator::static_shared_memory(sizeof(T)));
+}
+
 inline unsigned held_thread() { return threadIdx.x; }
 
 inline std::uint32_t shared_address(const void* shared) {
@@ -44,6 +55,21 @@ inline void copy_async(void* shared, const void* global, int bytes = 16) {
   });
 }
 
+struct CachePolicy {
+  static CachePolicy evict_first() { return {}; }
+  static CachePolicy evict_normal() { return {}; }
+};
+
+inline void copy_async(void* shared, const void* global, CachePolicy /*policy*/) {
+  copy_async(shared, global);
+}
+
+template <class T>
+void copy_value_async(T* shared, const void* global) {
+  std::memset(simulator::twin(self().rank, shared, sizeof(T)), simulator::kPoison, sizeof(T));
+  self().open_copies.emplace_back([=] { *shared = *static_cast<const T*>(global); });
+}
+
 inline void close_copy_group() {
   self().copy_groups.push_back(std::exchange(self().open_copies, {}));
 }
@@ -52,6 +78,42 @@ inline void wait_for_copy_groups(int open) {
   for (auto& groups = self().copy_groups; std::ssize(groups) > open; groups.pop_front()) {
     for (const simulator::Action& copy : groups.front()) copy();
   }
+}
+
+class Signal {
+ public:
+  void expect(int threads) {
+    expected_ = pending_ = threads;
+    round_ = 0;
+  }
+
+  void arrive() {
+    require(round_ <= 1, "a signal that is not set up");
+    if (--pending_ > 0) return;
+    pending_ = expected_;
+    round_ ^= 1;
+  }
+
+  void wait(int round) const {
+    simulator::wait_until([&] { return round_ != (round & 1); });
+  }
+
+ private:
+  alignas(8) std::uint16_t expected_;
+  std::uint16_t pending_, round_;
+};
+
+/// Polling goes on only once there is news, so that mail which never comes is a deadlock.
+inline void pause(unsigned /*nanoseconds*/) { simulator::wait_for_news(); }
+
+template <class Words>
+Words load_relaxed(const Words* global) {
+  return *global;
+}
+
+template <class Words>
+void store_relaxed(Words* global, Words words) {
+  simulator::send([=] { *global = words; });
 }
 
 }  // namespace ridgeline::cuda
