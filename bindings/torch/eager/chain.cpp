@@ -212,8 +212,13 @@ Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead
   }
   value = waiting.settle(value);
   if (rule->role == Role::convolution) return convolve(waiting, callee, value, ahead);
-  return rule->role == Role::unknown ? python::call(callee, value)
-                                     : call_method(callee, "forward"_name, value);
+  if (rule->role == Role::unknown) return python::call(callee, value);
+  Ref output = call_method(callee, "forward"_name, value);
+  if (rule->releases_from > 0 && is_dense_tensor(value.get()) &&
+      Borrowed(value.get())->numel() >= rule->releases_from && needs_grad({&value, 1})) {
+    call_method(get(python_side().chain, "pooling"_name), "release_input"_name, value, output);
+  }
+  return output;
 }
 
 // Borrowed, and None if there is none.

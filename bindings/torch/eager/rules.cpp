@@ -64,6 +64,7 @@ Facts read_facts(const Ref& rule) {
   return {.role = static_cast<Role>(python::to_integer(field("role"_name))),
           .code = static_cast<int>(python::to_integer(field("code"_name))),
           .guards = read_guards(field("guards"_name)),
+          .releases_from = python::to_integer(field("releases_from"_name)),
           .least_rank = rank(0),
           .most_rank = rank(1),
           .may_synchronise = python::is_true(field("may_synchronise"_name)),

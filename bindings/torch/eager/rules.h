@@ -36,6 +36,7 @@ struct Facts {
   Role role = Role::unknown;
   int code = 0;
   std::vector<Guard> guards{};
+  std::int64_t releases_from = 0;
   std::size_t least_rank = 0, most_rank = 0;
   bool may_synchronise = false, takes_sum = false;
   PyObject *owner = nullptr, *name = nullptr, *required = nullptr, *parameters = nullptr;

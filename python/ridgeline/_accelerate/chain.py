@@ -16,8 +16,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from ridgeline._accelerate import formulas, fusions, norms, pending, readers, rules
+from ridgeline._accelerate import formulas, fusions, norms, pending, pooling, readers, rules
 from ridgeline._accelerate.pending import Pending, Waiting, current, finish_all, result_of
 from ridgeline._accelerate.rules import Rule, rule_of
 from ridgeline._accelerate.stock import TENSOR_METHODS as TENSOR_METHODS
@@ -252,7 +253,14 @@ def step(waiting: Waiting, place: str, callee: Any, value: Any, ahead: list[Any]
     withholds = rule.role == rules.CONVOLUTION and pending.may_withhold_bias(callee, value)
     if withholds and _leads_to_norm(ahead):
         return _withhold_bias(waiting, callee, value)
-    return callee(value)
+    output = callee(value)
+    if rule.releases_from and not is_compiling() and _has_elements(value, rule.releases_from):
+        pooling.release_input(value, output)
+    return output
+
+
+def _has_elements(value: Any, least: int) -> bool:
+    return type(value) is Tensor and value.requires_grad and value.numel() >= least
 
 
 def _withhold_bias(waiting: Waiting, layer: Any, input: Tensor) -> Pending:

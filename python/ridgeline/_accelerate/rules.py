@@ -50,6 +50,10 @@ class Rule:
     required: tuple[tuple[str, Any], ...] = ()
     probability: str | None = None
 
+    # Max pools.
+    releases_from: int = 0
+    """The elements from which `pooling.release_input` follows the call, or zero."""
+
     # Norms.
     ranks: tuple[int, int] = (0, 0)
     """The least and the most axes of an input with a batch."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ridgeline._accelerate import foreign, rules
+from ridgeline._accelerate import foreign, pooling, rules
 from ridgeline._accelerate.rules import Guard, Rule
 from ridgeline._activation import GELU, HARDSWISH, LEAKY_RELU, PRELU, RELU, RELU6, SILU
 from ridgeline._torch import internals
@@ -152,6 +152,8 @@ def learn() -> None:
             attempt(_learn_module, kind, rules.ACTIVATION, code=code, required=required)
     for name in TENSOR_METHODS:
         attempt(_learn_function, Tensor, name, code=RELU)
+    for kind in (nn.MaxPool2d, nn.MaxPool3d):
+        attempt(_learn_module, kind, rules.READER, releases_from=pooling.LEAST_ELEMENTS)
     for kinds, role in ((CONVOLUTIONS, rules.CONVOLUTION), (READERS, rules.READER)):
         for kind in kinds:
             attempt(_learn_module, kind, role)

@@ -81,3 +81,46 @@ def test_a_norm_has_run_when_a_later_layer_raises(device):
         with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
             model(x)
     torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
+def pooling_models(device, rank=2):
+    norm, pool = getattr(nn, f"BatchNorm{rank}d"), getattr(nn, f"MaxPool{rank}d")
+    x = torch.randn(2, 8, *{2: (256, 256), 3: (16, 64, 64)}[rank], device=device).double()
+    return twins(nn.Sequential(norm(8), nn.ReLU(), pool(3, 2)), device), x
+
+
+@pytest.mark.parametrize("rank", [2, 3])
+def test_a_max_pool_does_not_keep_its_input(device, rank):
+    models, x = pooling_models(device, rank)
+    x = x.movedim(1, -1).contiguous().movedim(-1, 1).requires_grad_()
+    kept, gradients = [], []
+    for model in models:
+        y = model(x)
+        kept.append(isinstance(y.grad_fn._raw_saved_self.data, torch.Tensor))
+        (first,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        gradients.append([first, *torch.autograd.grad(first.square().sum(), x)])
+    assert kept == [True, False]
+    torch.testing.assert_close(*gradients)
+    assert gradients[0][0].stride() == gradients[1][0].stride()
+
+
+def test_a_max_pool_under_other_tools(device):
+    models, x = pooling_models(device)
+
+    def on_cpu(model):
+        with torch.autograd.graph.save_on_cpu():
+            return torch.autograd.grad(model(x).sum(), x)
+
+    def with_compiled_autograd(model):
+        loss = model(x).sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            return torch.autograd.grad(loss, x)
+
+    x.requires_grad_()
+    for tool in (
+        on_cpu,
+        with_compiled_autograd,
+        lambda model: torch.autograd.grad(checkpoint(model, x, use_reentrant=False).sum(), x),
+        lambda model: torch.func.grad(lambda x: model.eval()(x).sum())(x),
+    ):
+        torch.testing.assert_close(*map(tool, models))
