@@ -13,7 +13,7 @@ INSTALL_FOR_MACHINE := PYTHONPATH=backend .venv/bin/python -c \
   $(INSTALL) --requirement /dev/stdin
 CTEST := ctest --output-on-failure --parallel 2 --test-dir
 # Threads that spin while they wait would take the other process's time.
-PYTEST_TWICE := OMP_WAIT_POLICY=passive pytest --numprocesses 2
+PYTEST_TWICE := OMP_WAIT_POLICY=passive pytest --numprocesses 2 --dist worksteal
 # The compiler's own folder has omp.h.
 TIDY = clang-tidy -p build/main --quiet --extra-arg=-idirafter$(shell $(CXX) -print-file-name=include)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from machine_code import spilling_kernels
+from machine_code import run_tool, spilling_kernels
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,10 @@ def test_its_libraries_need_nothing_newer_than_the_tag_says(libraries):
 
 
 def test_its_main_kernels_do_not_spill(libraries):
-    assert spilling_kernels(libraries["libridgeline.so"]) == []
+    library = libraries["libridgeline.so"]
+    if "REG:" not in run_tool("cuobjdump", "-res-usage", library):
+        pytest.skip("needs a wheel with machine code")
+    assert spilling_kernels(library) == []
 
 
 def test_it_runs_the_demo_in_a_new_environment(wheel, tmp_path):

@@ -69,5 +69,7 @@ def workloads(device: torch.device) -> list[JaxWorkload]:
     return [
         JaxWorkload(norm)
         for norm in norms.workloads(device)
-        if norm.layout == "last" and norm.mode != "running_statistics"
+        if norm not in norms.NEIGHBOURS
+        and norm.layout == "last"
+        and norm.mode != "running_statistics"
     ]

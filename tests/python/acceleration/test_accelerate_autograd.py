@@ -97,8 +97,9 @@ def test_a_max_pool_does_not_keep_its_input(device, rank):
     for model in models:
         y = model(x)
         kept.append(isinstance(y.grad_fn._raw_saved_self.data, torch.Tensor))
+        plain = torch.autograd.grad(y, x, y.detach(), retain_graph=True)
         (first,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
-        gradients.append([first, *torch.autograd.grad(first.square().sum(), x)])
+        gradients.append([*plain, first, *torch.autograd.grad(first.square().sum(), x)])
     assert kept == [True, False]
     torch.testing.assert_close(*gradients)
     assert gradients[0][0].stride() == gradients[1][0].stride()

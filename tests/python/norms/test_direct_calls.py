@@ -32,8 +32,8 @@ def test_the_tables_of_arguments_follow_the_schemas():
 
     operands, options = len(OPERANDS), len(Options._fields)
     assert names(OP)[:operands] == list(OPERANDS)
-    assert len(names(OP)) == operands + len(Running._fields) + options + 1
-    assert names(OP)[-1 - options : -1] == list(Options._fields)
+    assert len(names(OP)) == operands + len(Running._fields) + options + 2
+    assert names(OP)[-2 - options :] == [*Options._fields, "save", "valid"]
     assert names(torch.ops.ridgeline.norm_grad.default)[1 : 1 + operands] == list(OPERANDS)
 
 
