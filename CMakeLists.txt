@@ -11,6 +11,7 @@ endif()
 option(RIDGELINE_CUDA "Build the GPU kernels if nvcc is found" ON)
 option(RIDGELINE_PYTHON "Build the libraries of the Python package" OFF)
 option(RIDGELINE_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(RIDGELINE_SIMULATOR "With the tests, run the GPU kernels on the CPU" ON)
 option(RIDGELINE_TESTS "Build the C++ tests" OFF)
 option(RIDGELINE_WERROR "Treat warnings as errors" OFF)
 

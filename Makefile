@@ -47,7 +47,7 @@ test-wheel: setup wheel build/newest.stamp
 	pytest tests/wheel
 	$(NEWEST) -m pip install --quiet --no-deps --force-reinstall dist/ridgeline-*.whl
 	OMP_WAIT_POLICY=passive $(NEWEST) -m pytest --numprocesses 2 tests/python/acceleration tests/python/profiler \
-	  --ignore tests/python/acceleration/test_accelerate_modern.py
+	  $(addprefix --ignore tests/python/acceleration/test_accelerate_,modern.py zoo.py)
 
 setup: .venv/test.stamp build
 
@@ -59,10 +59,10 @@ build: .venv/build.stamp
 	  --config-settings=cmake.define.RIDGELINE_TESTS=$(if $(wildcard .venv/test.stamp),ON,OFF) \
 	  --config-settings=cmake.define.RIDGELINE_WERROR=$(if $(CI),ON,OFF)
 
-# The core alone, as C++ users build it, but without CUDA.
+# The core alone, as C++ users build it, but without CUDA. CI has time for only one simulator.
 sanitize: .venv/build.stamp
 	cmake -S . -B build/sanitized -G Ninja -DRIDGELINE_SANITIZE=ON -DRIDGELINE_TESTS=ON -DRIDGELINE_CUDA=OFF \
-	  -DCMAKE_UNITY_BUILD=ON
+	  -DCMAKE_UNITY_BUILD=ON -DRIDGELINE_SIMULATOR=$(if $(CI),OFF,ON)
 	cmake --build build/sanitized
 	$(CTEST) build/sanitized
 

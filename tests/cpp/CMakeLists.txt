@@ -32,7 +32,9 @@ if(TARGET ridgeline_avx2)
   test_isa(avx2 Haswell)
 endif()
 
-add_subdirectory(simulator)
+if(RIDGELINE_SIMULATOR)
+  add_subdirectory(simulator)
+endif()
 
 list(JOIN sanitizers " " flags)
 add_test(NAME package COMMAND ${CMAKE_COMMAND} -DBUILD=${PROJECT_BINARY_DIR}

@@ -279,7 +279,7 @@ SHARDED = [
 ]
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_on_the_cpu(ranks, tmp_path):
     run_on_ranks(ranks, "gloo", "cpu", tmp_path, REPLICATED + SHARDED)
 

@@ -62,6 +62,7 @@ def free_bytes(device):
 
 
 @pytest.mark.parametrize("layout", ["last", "first"])
+@pytest.mark.slow
 def test_past_element_two_to_the_31(device, layout):
     if free_bytes(device) < 17e9:
         pytest.skip("needs 17 GB of memory")

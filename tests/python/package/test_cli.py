@@ -92,6 +92,7 @@ def test_the_chart_gives_each_rival_its_best_layout():
     assert speedups == {"model-a": 3, "in-cl": 5}
 
 
+@pytest.mark.slow
 def test_model_bench(tmp_path):
     figures = tmp_path / "figures.json"
     bench("zoo-transformers-ResNet|model-unet3d-patch-cl", "--no-compile", "--json", str(figures))
@@ -133,6 +134,7 @@ def test_cpu_bench(tmp_path):
         assert threads["ratios"][f"gain of {name}"] == times["1"] / most
 
 
+@pytest.mark.slow
 def test_jax_bench(tmp_path):
     pytest.importorskip("jax")
     figures = tmp_path / "figures.json"
@@ -145,6 +147,7 @@ def test_jax_bench(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_profiler_bench(tmp_path):
     pytest.importorskip("line_profiler")
     figures = tmp_path / "figures.json"

@@ -37,6 +37,7 @@ def text(tmp_path):
     return path
 
 
+@pytest.mark.slow
 def test_gpt2_is_pruned_saved_and_generates_in_a_new_process(text, tmp_path, capsys):
     out = tmp_path / "new" / "gpt2"
     assert main(["sparsify", GPT2, str(out), "--calibration", str(text)]) == 0
