@@ -6,6 +6,9 @@
 
 namespace ridgeline {
 
+/// What the driver takes of a multiprocessor's shared memory for each block.
+inline constexpr int kDriverSharedBytes = 1024;
+
 /// What a plan may know about a card.
 struct Gpu {
   std::string name;

@@ -8,8 +8,6 @@
 namespace ridgeline::norm {
 namespace {
 
-constexpr int kReservedBytes = 1024;  // by the driver, for each block
-
 struct HeldPlanner {
   const Problem& problem;
   Stages stages;
@@ -77,7 +75,7 @@ struct HeldPlanner {
     split.coefficient_bytes = coefficient_fields(stages.backward) * int{sizeof(float)} * columns;
     const int others =
         split.coefficient_bytes + (problem.group_size > 1 ? columns * kPackBytes : 0);
-    const int slots = (gpu.shared_bytes - kReservedBytes - others) / kSlotBytes;
+    const int slots = (gpu.shared_bytes - kDriverSharedBytes - others) / kSlotBytes;
     split.held_slots = std::min(slots - kRingSlots, tuning.held_slots);
     split.shared_bytes = (kRingSlots + split.held_slots) * kSlotBytes + others;
 

@@ -158,7 +158,7 @@ struct Planner {
   }
 
   std::optional<ResidentSplit> pipeline() const {
-    constexpr int kReservedBytes = 1024 + kPipelineStateBytes;  // the first by the driver
+    constexpr int kReservedBytes = kDriverSharedBytes + kPipelineStateBytes;
     // A mask's windows must not halve a backward piece, and its instructions need more threads.
     const bool masked = stages.mask_block != 0;
     ResidentSplit split = resident_pieces(tuning.pipeline_tile_bytes / 8 * (masked ? 9 : 8));

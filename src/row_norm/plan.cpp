@@ -19,8 +19,6 @@ constexpr AcrossTuning kAcrossForward{16, 12};  // 8 units lose 6%
 constexpr AcrossTuning kAcrossBackward{8, 6};   // 16 units lose up to 5%, and 12 columns 6%
 /// The partial sums are added up by about so many blocks. With 32 a step takes up to 20% longer.
 constexpr int kFinishingBlocks = 256;
-/// What the system takes of a multiprocessor's shared memory for each block.
-constexpr int kReservedBytes = 1024;
 
 int log2_above(int64_t count) {
   return static_cast<int>(
@@ -80,7 +78,7 @@ int64_t across_extra_bytes(const Plan& plan, const Problem& call) {
 /// Blocks that a multiprocessor has shared memory for.
 int64_t reserve_shared(Plan& plan, const Gpu& gpu, int64_t bytes) {
   plan.grid.shared_bytes = static_cast<int>(std::min<int64_t>(bytes, gpu.shared_bytes));
-  return gpu.shared_bytes / (bytes + kReservedBytes);
+  return gpu.shared_bytes / (bytes + kDriverSharedBytes);
 }
 
 /// One wave of blocks, or several if the segments would leave a third of it empty.

@@ -24,7 +24,6 @@ constexpr double kSplitClocks = 100;
 constexpr double kSharingClocks = 3260;
 constexpr double kExposedShare = 0.37;  // of the times that should hide behind the longest
 
-constexpr int kReservedBytes = 1024;  // by the driver, for each block
 constexpr int kMaxWarpStages = 5;
 constexpr int64_t kMaxTensorMapSide = 1 << 30;
 
@@ -43,7 +42,7 @@ std::optional<Plan> configure(int tile, Cluster cluster, DType dtype, const Gpu&
 
   const int fixed = warpgroups ? (cluster.splits - 1) * kernel.sums_bytes() + kSignalBytes : 0;
   const auto stages_for = [&](int resident) {
-    return (gpu.shared_bytes / resident - kReservedBytes - fixed) / kernel.stage_bytes();
+    return (gpu.shared_bytes / resident - kDriverSharedBytes - fixed) / kernel.stage_bytes();
   };
   const int crowded = stages_for(kernel.resident());
   const int stages =
@@ -71,7 +70,7 @@ void for_each_algorithm(DType dtype, const Gpu& gpu, const Visit& visit) {
 
 int resident_blocks(const Plan& plan, const Gpu& gpu) {
   return std::min(kTiles[plan.tile].resident(),
-                  gpu.shared_bytes / (plan.shared_bytes + kReservedBytes));
+                  gpu.shared_bytes / (plan.shared_bytes + kDriverSharedBytes));
 }
 
 void lay_out(Plan& plan, const Sizes& sizes, const Gpu& gpu) {
