@@ -73,6 +73,7 @@ add_library(ridgeline_objects OBJECT
   src/profiler/backward.cpp
   src/profiler/profile.cpp
   src/profiler/recorder.cpp
+  src/profiler/step_clock.cpp
   src/profiler/timeline.cpp
   src/row_norm/arrangement.cpp
   src/row_norm/plan.cpp

@@ -19,7 +19,7 @@ function(use_python binding)
   target_compile_definitions(${binding} PRIVATE Py_LIMITED_API=0x030b0000)
 endfunction()
 
-add_binding(ridgeline_profiler python/profiler.cpp python/tracer.cpp)
+add_binding(ridgeline_profiler python/allocator.cpp python/profiler.cpp python/tracer.cpp)
 use_python(ridgeline_profiler)
 target_include_directories(ridgeline_profiler PRIVATE ${PROJECT_SOURCE_DIR}/src)
 
@@ -47,7 +47,7 @@ if(EXISTS "${torch_root}/include/torch/csrc/stable/c/shim.h")
     torch/norm_ops.cpp torch/row_norm.cpp torch/sparse.cpp torch/tensors.cpp torch/weight_norm.cpp
     ${eager})
   use_python(ridgeline_torch)
-  target_include_directories(ridgeline_torch PRIVATE .)
+  target_include_directories(ridgeline_torch PRIVATE . ${PROJECT_SOURCE_DIR}/src)
   target_include_directories(ridgeline_torch SYSTEM PRIVATE ${torch_root}/include)
   # The stable ABI of PyTorch 2.10.
   target_compile_definitions(ridgeline_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

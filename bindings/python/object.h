@@ -180,10 +180,9 @@ auto to_vector(PyObject* list, Convert convert) {
   return values;
 }
 
-template <class Value, class Convert>
-Ref from_vector(const std::vector<Value>& values, Convert convert) {
+Ref from_vector(const auto& values, const auto& convert) {
   Ref list(PyList_New(0));
-  for (const Value& value : values) {
+  for (const auto& value : values) {
     if (PyList_Append(list.get(), convert(value).get()) != 0) throw Raised{};
   }
   return list;

@@ -4,13 +4,16 @@
 
 #include <map>
 
+#include "allocator.h"
+#include "profiler/layer_hooks.h"
 #include "tracer.h"
 
 namespace ridgeline::python {
 namespace {
 
 using profiler::BackwardPass;
-using profiler::Site;
+using profiler::Period;
+using profiler::Place;
 using profiler::Timeline;
 using SharedTracer = std::shared_ptr<Tracer>;
 
@@ -121,6 +124,44 @@ Ref set_dismissal(PyObject* module, Arguments args) {
   return none();
 }
 
+// The interpreter sends no events while one of its own hooks runs. This does the same for ours.
+class Untraced {
+ public:
+  Untraced() { switch_events<"PyThreadState_EnterTracing">(); }
+  ~Untraced() { switch_events<"PyThreadState_LeaveTracing">(); }
+  Untraced(const Untraced&) = delete;
+  Untraced& operator=(const Untraced&) = delete;
+
+ private:
+  // Both are public since Python 3.11, but not in the limited API.
+  template <Literal kName>
+  static void switch_events() {
+    static auto* const function = symbol<void(PyThreadState*)>(RTLD_DEFAULT, kName.text);
+    if (function != nullptr) function(PyThreadState_Get());
+  }
+};
+
+// For an accelerated model, whose C++ is none of the interpreter's frames.
+constexpr profiler::LayerHooks kLayerHooks{
+    [](const void* owner, void* module, Timeline::Entry entry) {
+      const Untraced untraced;
+      try {
+        dispatch([&](Tracer& tracer) {
+          tracer.begin_layer(owner, static_cast<PyObject*>(module), entry);
+          return true;
+        });
+        return true;
+      } catch (const Raised&) {
+        return false;
+      }
+    },
+    [](const void* owner) {
+      dispatch([&](Tracer& tracer) {
+        if (Timeline* timeline = tracer.recorder().timeline()) timeline->end_scope(owner);
+        return true;
+      });
+    }};
+
 Ref new_tracer(PyObject* /*module*/, Arguments /*args*/) { return box(std::make_shared<Tracer>()); }
 
 Ref enable(PyObject* /*module*/, Arguments args) {
@@ -128,6 +169,7 @@ Ref enable(PyObject* /*module*/, Arguments args) {
   note_nodes();
   tracer->enable(Ref::to(args[1]), to_vector(args[2], to_string));
   if (std::ranges::count(state().enabled, tracer) == 0) state().enabled.push_back(tracer);
+  profiler::layer_hooks = &kLayerHooks;
   return none();
 }
 
@@ -135,6 +177,7 @@ Ref disable(PyObject* /*module*/, Arguments args) {
   const auto& tracer = unbox<SharedTracer>(args[0]);
   note_nodes();
   std::erase(state().enabled, tracer);
+  if (state().enabled.empty()) profiler::layer_hooks = nullptr;
   tracer->disable();
   return none();
 }
@@ -153,18 +196,63 @@ Ref lose_thread(PyObject* /*module*/, Arguments args) {
 }
 
 Ref current_line(PyObject* /*module*/, Arguments args) {
-  return unbox<SharedTracer>(args[0])->current_line();
+  Tracer& tracer = *unbox<SharedTracer>(args[0]);
+  Timeline* timeline = tracer.recorder().timeline();
+  return timeline == nullptr ? none() : tracer.describe_site(timeline->innermost().site);
 }
 
-Ref stats(PyObject* /*module*/, Arguments args) {
-  const ProfileStats found = unbox<SharedTracer>(args[0])->stats();
+Ref mark_data_line(PyObject* /*module*/, Arguments args) {
+  unbox<SharedTracer>(args[0])->mark_data_line(to_string(args[1]), to_integer(args[2]),
+                                               to_string(args[3]));
+  return none();
+}
+
+Ref forget_modules(PyObject* /*module*/, Arguments args) {
+  unbox<SharedTracer>(args[0])->forget_modules();
+  return none();
+}
+
+Ref end_step(PyObject* /*module*/, Arguments args) {
+  unbox<SharedTracer>(args[0])->recorder().end_step();
+  return none();
+}
+
+Ref restart(PyObject* /*module*/, Arguments args) {
+  unbox<SharedTracer>(args[0])->recorder().restart(static_cast<Period>(to_integer(args[1])));
+  return none();
+}
+
+// In the order of `_FIGURES` in _profiler/summary.py.
+Ref figures_of(const LineCounts& counts, std::int64_t wait_ns, std::int64_t peak_bytes) {
+  return Ref(Py_BuildValue("LLLLLLLL", counts.hits, counts.time_ns, counts.self_ns, counts.gpu_ns,
+                           counts.backward_ns, counts.backward_gpu_ns, wait_ns, peak_bytes));
+}
+
+Ref summary(PyObject* /*module*/, Arguments args) {
+  const auto found =
+      unbox<SharedTracer>(args[0])->summary(static_cast<Period>(to_integer(args[1])));
   const Ref lines = from_vector(found.lines, [](const LineStats& line) {
-    return Ref(Py_BuildValue("OiO(LLLLLL)", from_string(line.file).get(), line.line,
-                             from_string(line.function).get(), line.hits, line.time_ns,
-                             line.self_ns, line.gpu_ns, line.backward_ns, line.backward_gpu_ns));
+    return pack(from_string(line.file), from_integer(line.line), from_string(line.function),
+                figures_of(line, line.wait_ns, line.peak_bytes));
   });
-  return Ref(Py_BuildValue("OLO", lines.get(), found.gpu_ns_without_line,
-                           from_vector(found.warnings, from_string).get()));
+  const Ref layers = from_vector(found.layers, [](const profiler::Counts& counts) {
+    return figures_of(counts, counts.wait_ns, counts.peak_bytes);
+  });
+  return pack(lines, layers, from_integer(found.gpu_ns_without_line),
+              from_vector(found.times.gpu_ns, from_integer),
+              from_vector(found.times.idle_ns, from_integer), from_integer(found.times.wait_ns),
+              from_vector(found.warnings, from_string));
+}
+
+Ref callers(PyObject* /*module*/, Arguments args) {
+  Tracer& tracer = *unbox<SharedTracer>(args[0]);
+  return from_vector(tracer.callers(), [&](Place place) {
+    return pack(tracer.describe_site(place.site), from_integer(place.layer));
+  });
+}
+
+Ref follow_memory(PyObject* /*module*/, Arguments args) {
+  return Ref::to(from_bool(follow_allocator(to_vector(args[0], to_integer))));
 }
 
 // PyTorch has no stable name for the counter, and reading it from Python costs more than a line.
@@ -175,7 +263,7 @@ Ref count_nodes(PyObject* /*module*/, Arguments /*args*/) {
   return Ref(PyBool_FromLong(state().next_node != nullptr));
 }
 
-struct Pass {
+struct RunningPass {
   SharedTracer tracer;
   std::shared_ptr<BackwardPass> pass;
 };
@@ -183,14 +271,14 @@ struct Pass {
 struct NodeHook {
   SharedTracer tracer;
   std::weak_ptr<BackwardPass> pass;
-  Site site;
+  Place place;
 };
 
 Ref reach_node(PyObject* self, Arguments /*gradients*/) {
   const auto& hook = unbox<NodeHook>(self);
   const auto pass = hook.pass.lock();
   Timeline* timeline = hook.tracer->recorder().timeline();
-  if (pass != nullptr && timeline != nullptr) pass->reach(*timeline, hook.site);
+  if (pass != nullptr && timeline != nullptr) pass->reach(*timeline, hook.place);
   return none();
 }
 
@@ -203,19 +291,19 @@ Ref begin_backward(PyObject* /*module*/, Arguments args) {
   const auto nodes =
       to_vector(args[1], [](PyObject* number) -> std::uint64_t { return to_integer(number); });
 
-  std::map<Site, Ref> by_site;
-  const Ref hooks = from_vector(tracer->origins_of(nodes), [&](Site site) {
-    Ref& hook = by_site[site];
+  std::map<Place, Ref> by_place;
+  const Ref hooks = from_vector(tracer->origins_of(nodes), [&](Place place) {
+    Ref& hook = by_place[place];
     if (hook.get() == nullptr) {
-      hook = Ref(PyCFunction_New(&hook_function, box(NodeHook{tracer, pass, site}).get()));
+      hook = Ref(PyCFunction_New(&hook_function, box(NodeHook{tracer, pass, place}).get()));
     }
     return hook;
   });
-  return Ref(Py_BuildValue("OO", box(Pass{tracer, pass}).get(), hooks.get()));
+  return Ref(Py_BuildValue("OO", box(RunningPass{tracer, pass}).get(), hooks.get()));
 }
 
 Ref end_backward(PyObject* /*module*/, Arguments args) {
-  const auto [tracer, pass] = std::move(unbox<Pass>(args[0]));
+  const auto [tracer, pass] = std::move(unbox<RunningPass>(args[0]));
   Timeline* timeline = pass == nullptr ? nullptr : tracer->recorder().timeline();
   if (timeline != nullptr) pass->end(*timeline);
   return none();
@@ -241,7 +329,13 @@ PyMODINIT_FUNC PyInit_tracing() {
                                     function<disable>("disable"),
                                     function<join>("join"),
                                     function<current_line>("current_line"),
-                                    function<stats>("stats"),
+                                    function<mark_data_line>("mark_data_line"),
+                                    function<forget_modules>("forget_modules"),
+                                    function<end_step>("end_step"),
+                                    function<restart>("restart"),
+                                    function<summary>("summary"),
+                                    function<callers>("callers"),
+                                    function<follow_memory>("follow_memory"),
                                     function<count_nodes>("count_nodes"),
                                     function<begin_backward>("begin_backward"),
                                     function<end_backward>("end_backward"),

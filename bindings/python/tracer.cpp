@@ -3,17 +3,35 @@
 namespace ridgeline::python {
 namespace {
 
+using profiler::kNoLayer;
 using profiler::kNoSite;
+using profiler::Layer;
+using profiler::Phase;
+using profiler::Place;
 using profiler::Site;
 using profiler::Timeline;
 
 // CO_GENERATOR, CO_COROUTINE and CO_ASYNC_GENERATOR, which the limited API leaves out.
 constexpr int kResumableFlags = 0x20 | 0x80 | 0x200;
-// One line may run a whole model, of several kinds of layer.
-constexpr int kSamplesPerLine = 64;
 
 PyObject* or_current(PyObject* frame) {
   return frame != nullptr ? frame : reinterpret_cast<PyObject*>(PyEval_GetFrame());
+}
+
+bool refers_to(const Ref& weak, PyObject* object) {
+  return weak && Ref(PyObject_CallNoArgs(weak.get())).get() == object;
+}
+
+// One of the frame's variables, and then its attributes. Null if the frame has no such variable.
+Ref follow_path(PyObject* frame, const Ref& path) {
+  PyObject* variable = PyObject_GetItem(get(frame, "f_locals"_name).get(), item(path, 0));
+  if (variable == nullptr) {
+    PyErr_Clear();
+    return {};
+  }
+  Ref value(variable);
+  for (Py_ssize_t i = 1; i < length(path); ++i) value = get(value, item(path, i));
+  return value;
 }
 
 }  // namespace
@@ -30,10 +48,10 @@ void Tracer::disable() {
   recorder_.disable();
 }
 
-ProfileStats Tracer::stats() {
-  ProfileStats found = [this] {
+profiler::Summary Tracer::summary(profiler::Period period) {
+  profiler::Summary found = [&] {
     const Unlocked unlocked;
-    return recorder_.stats();
+    return recorder_.summary(period);
   }();
   std::ranges::copy(origins_.doubts(), std::back_inserter(found.warnings));
   if (!first_error_.empty()) found.warnings.push_back("Some figures are missing: " + first_error_);
@@ -42,9 +60,16 @@ ProfileStats Tracer::stats() {
 
 bool Tracer::enter(PyObject* code, PyObject* frame) {
   Code& known = find(code, frame);
-  if (known.watch == Watch::at_first) sample(known, frame);
-  if (known.watch == Watch::always) tell("entered", frame);
-  if (known.file.get() == nullptr) return known.watch != Watch::never;
+  const Watch& watch = known.watch;
+  if (watch.path) {
+    const Ref module = follow_path(or_current(frame), watch.path);
+    const bool is_layer = module && is_instance(module.get(), watch.layer_class.get());
+    begin_layer(code, is_layer ? module.get() : nullptr, watch.entry);
+  } else if (Timeline* timeline = watch.phase ? recorder_.timeline() : nullptr) {
+    timeline->begin_phase(code, *watch.phase);
+  }
+  if (!watch.on_entry.empty()) tell(watch.on_entry.c_str(), frame);
+  if (!known.file) return watch.is_any();
 
   Site resumes = kNoSite;
   if (known.resumable) {
@@ -62,21 +87,42 @@ bool Tracer::line(PyObject* code, PyObject* frame, int line) {
   Timeline* timeline = recorder_.timeline();
   if (timeline == nullptr) return true;
   const bool shares_line = known.anonymous && line == known.first_line;
-  timeline->hit(code, site, !shares_line || (known.lambda && timeline->innermost() != site));
+  timeline->hit(code, site, !shares_line || (known.lambda && timeline->innermost().site != site),
+                data_sites_.contains(site));
   return true;
 }
 
 bool Tracer::leave(PyObject* code, PyObject* frame) {
   const Code& known = find(code, frame);
-  const bool followed = known.file.get() != nullptr;
-  if (Timeline* timeline = followed ? recorder_.timeline() : nullptr) timeline->leave(code);
-  if (known.watch == Watch::always) tell("left", frame);
-  return followed || known.watch == Watch::always;
+  if (!known.file && !known.watch.is_any()) return false;
+  Layer outermost = kNoLayer;
+  if (Timeline* timeline = recorder_.timeline()) {
+    if (known.file) timeline->leave(code);
+    if (known.watch.has_scope()) outermost = timeline->end_scope(code);
+  }
+  if (!known.watch.on_exit.empty()) tell(known.watch.on_exit.c_str(), frame);
+  if (outermost != kNoLayer) tell("layer_returned", frame, from_integer(outermost).get());
+  return true;
 }
 
-Ref Tracer::current_line() {
+void Tracer::begin_layer(const void* owner, PyObject* module, Timeline::Entry entry) {
   Timeline* timeline = recorder_.timeline();
-  const auto place = places_.find(timeline == nullptr ? kNoSite : timeline->innermost());
+  if (timeline == nullptr) return;
+  // A data set's transforms are modules too, but no part of the model.
+  const bool counts = module != nullptr && timeline->phase() != Phase::data;
+  const Place outer = timeline->innermost();
+  const Layer layer = counts ? layer_of(module, outer.layer) : kNoLayer;
+  if (entry != Timeline::Entry::resumption) callers_.insert({outer.site, layer});
+  timeline = recorder_.timeline();  // the observer may have let another thread stop the profile
+  if (timeline != nullptr) timeline->begin_layer(owner, layer, entry);
+}
+
+void Tracer::mark_data_line(const std::string& file, int line, const std::string& function) {
+  data_sites_.insert(recorder_.sites().find(file, line, function));
+}
+
+Ref Tracer::describe_site(Site site) {
+  const auto place = places_.find(site);
   return place == places_.end() ? none() : place->second;
 }
 
@@ -84,29 +130,36 @@ void Tracer::note_nodes(std::uint64_t first, std::uint64_t end) {
   if (Timeline* timeline = recorder_.timeline()) origins_.note(first, end, timeline->innermost());
 }
 
-std::vector<Site> Tracer::origins_of(std::span<const std::uint64_t> nodes) {
-  std::vector<Site> sites = origins_.find(nodes);
+std::vector<Place> Tracer::origins_of(std::span<const std::uint64_t> nodes) {
+  std::vector<Place> places = origins_.find(nodes);
   if (Timeline* timeline = recorder_.timeline()) {
-    std::ranges::replace(sites, kNoSite, timeline->innermost());
+    const Site current = timeline->innermost().site;
+    for (Place& place : places) place.site = place.site == kNoSite ? current : place.site;
   }
-  return sites;
+  return places;
 }
 
 Tracer::Code& Tracer::find(PyObject* code, PyObject* frame) {
   Code& known = codes_[code];
-  if (known.weak.get() == nullptr || Ref(PyObject_CallNoArgs(known.weak.get())).get() != code) {
-    known = describe(code, frame);
-  }
+  if (!refers_to(known.weak, code)) known = describe(code, frame);
   return known;
 }
 
 Tracer::Code Tracer::describe(PyObject* code, PyObject* frame) {
   const Ref verdict = tell("classify", frame);
   if (verdict.get() == Py_None) return {};
-  PyObject* file = nullptr;
-  int watch = 0;
-  if (PyArg_ParseTuple(verdict.get(), "Oi", &file, &watch) == 0) throw Raised{};
-  Code known{Ref(PyWeakref_NewRef(code, nullptr)), {}, static_cast<Watch>(watch)};
+  PyObject *file = item(verdict, 0), *watch = item(verdict, 1);
+  Code known{Ref(PyWeakref_NewRef(code, nullptr)), {}};
+  known.watch.on_entry = to_string(get(watch, "on_entry"_name).get());
+  known.watch.on_exit = to_string(get(watch, "on_exit"_name).get());
+  if (const Ref phase = get(watch, "phase"_name); phase.get() != Py_None) {
+    known.watch.phase = static_cast<Phase>(to_integer(phase.get()));
+  }
+  if (const Ref path = get(watch, "path"_name); length(path) > 0) {
+    known.watch.path = path;
+    known.watch.layer_class = get(watch, "layer_class"_name);
+    known.watch.entry = static_cast<Timeline::Entry>(to_integer(get(watch, "entry"_name).get()));
+  }
   if (file == Py_None) return known;
 
   const std::string name = to_string(attribute(code, "co_name").get());
@@ -132,22 +185,29 @@ Site Tracer::site_of(Code& code, int line) {
   return site;
 }
 
-void Tracer::sample(Code& code, PyObject* frame) {
-  Timeline* timeline = recorder_.timeline();
-  if (timeline == nullptr) return;
-  int& taken = code.samples[timeline->innermost()];
-  if (taken == kSamplesPerLine) return;
-  ++taken;
-  tell("sampled", frame);
+Layer Tracer::layer_of(PyObject* module, Layer outer) {
+  const auto known = modules_.find(module);
+  if (known != modules_.end() && refers_to(known->second.weak, module)) return known->second.layer;
+
+  const Ref answer = tell("identify", nullptr, pack(module, from_integer(outer)).get());
+  const Layer layer = answer.get() == Py_None ? kNoLayer : to_integer(answer.get());
+  // Some programs make new modules in every step.
+  if (modules_.size() >= modules_at_next_sweep_) {
+    std::erase_if(modules_, [](const auto& each) { return refers_to(each.second.weak, Py_None); });
+    modules_at_next_sweep_ = 2 * modules_.size() + 1;
+  }
+  modules_[module] = {Ref(PyWeakref_NewRef(module, nullptr)), layer};
+  return layer;
 }
 
 // Other threads run meanwhile, and one of them may disable the profile.
-Ref Tracer::tell(const char* method, PyObject* frame) {
+Ref Tracer::tell(const char* method, PyObject* frame, PyObject* argument) {
   const Ref observer = observer_;
   if (observer.get() == nullptr) return none();
   const std::int64_t began = profiler::now_ns();
-  PyObject* answer = PyObject_CallMethod(observer.get(), method, "(O)", or_current(frame));
-  if (Timeline* timeline = recorder_.timeline()) timeline->discount(began);
+  PyObject* answer = PyObject_CallMethod(observer.get(), method, argument ? "(OO)" : "(O)",
+                                         or_current(frame), argument);
+  recorder_.discount(began);
   if (answer != nullptr || PyErr_ExceptionMatches(PyExc_Exception) == 0) return Ref(answer);
   // Ctrl-C is the program's, but the profiler's own troubles are not.
   const std::string error = take_error();

@@ -31,6 +31,10 @@ struct LineStats : LineCounts {
   std::string file{};
   int line = 0;
   std::string function{};
+  /// Host time spent waiting for the GPU, in a synchronisation or a copy to or from the host.
+  std::int64_t wait_ns = 0;
+  /// The most GPU memory in use while the line ran. Only PyTorch fills this in.
+  std::int64_t peak_bytes = 0;
 };
 
 struct ProfileStats {

@@ -5,23 +5,23 @@
 
 namespace ridgeline::profiler {
 
-void Origins::note(std::uint64_t first, std::uint64_t end, Site site) {
-  runs_.push({first, end, std::this_thread::get_id(), site});
+void Origins::note(std::uint64_t first, std::uint64_t end, Place place) {
+  runs_.push({first, end, std::this_thread::get_id(), place});
 }
 
-std::vector<Site> Origins::find(std::span<const std::uint64_t> nodes) {
-  std::vector<Site> sites(nodes.size(), kNoSite);
-  std::map<std::uint64_t, Site*> wanted;
+std::vector<Place> Origins::find(std::span<const std::uint64_t> nodes) {
+  std::vector<Place> places(nodes.size());
+  std::map<std::uint64_t, Place*> wanted;
   std::vector<std::uint64_t> shared;
   for (std::size_t i = 0; i < nodes.size(); ++i) {
-    if (!wanted.emplace(nodes[i], &sites[i]).second) shared.push_back(nodes[i]);
+    if (!wanted.emplace(nodes[i], &places[i]).second) shared.push_back(nodes[i]);
   }
   for (const std::uint64_t number : shared) wanted.erase(number);
   std::set<std::thread::id> makers;
   const auto claim = [&](const Run& run) {
     auto node = wanted.lower_bound(run.first);
     for (; node != wanted.end() && node->first < run.end; node = wanted.erase(node)) {
-      *node->second = run.site;
+      *node->second = run.place;
       makers.insert(run.thread);
     }
   };
@@ -40,27 +40,28 @@ std::vector<Site> Origins::find(std::span<const std::uint64_t> nodes) {
   if (!wanted.empty() && runs_.has_forgotten()) {
     doubts_.insert("Some backward time is on the calling line: a graph was too long or too old");
   }
-  note(0, 0, kNoSite);
-  return sites;
+  note(0, 0, {});
+  return places;
 }
 
 BackwardPass::BackwardPass(Timeline& timeline)
     : outer_(std::static_pointer_cast<BackwardPass>(timeline.pass())) {}
 
-void BackwardPass::reach(Timeline& timeline, Site site) {
+void BackwardPass::reach(Timeline& timeline, Place place) {
   charge(timeline);
-  site_ = site;
-  timeline.work_for(shared_from_this(), site);
+  place_ = place;
+  timeline.work_for(shared_from_this(), place);
 }
 
 void BackwardPass::end(Timeline& timeline) {
   charge(timeline);
+  timeline.note_memory(peak_bytes);
   if (const auto outer = outer_.lock()) outer->since_ += since_ - std::max(began_, outer->since_);
 }
 
 void BackwardPass::charge(Timeline& timeline) {
   const std::int64_t before = std::exchange(since_, now_ns());
-  timeline.add_backward_time(site_, since_ - before);
+  timeline.add_backward_time(place_, since_ - before);
 }
 
 }  // namespace ridgeline::profiler

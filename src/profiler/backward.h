@@ -1,4 +1,4 @@
-// Charges a backward pass to the lines that built its graph.
+// Charges a backward pass to the lines and layers that built its graph.
 #pragma once
 
 #include <set>
@@ -9,14 +9,14 @@
 
 namespace ridgeline::profiler {
 
-/// Which line made which autograd node. Each thread numbers its own, and a node does not say which
-/// thread that was. The caller keeps threads from using this at once.
+/// Which line and layer made which autograd node. Each thread numbers its own, and a node does not
+/// say which thread that was. The caller keeps threads from using this at once.
 class RIDGELINE_API Origins {
  public:
-  /// This thread made the nodes [first, end) at `site`.
-  void note(std::uint64_t first, std::uint64_t end, Site site);
-  /// The sites of nodes that this thread is about to differentiate.
-  std::vector<Site> find(std::span<const std::uint64_t> nodes);
+  /// This thread made the nodes [first, end) at `place`.
+  void note(std::uint64_t first, std::uint64_t end, Place place);
+  /// The places of nodes that this thread is about to differentiate.
+  std::vector<Place> find(std::span<const std::uint64_t> nodes);
   /// Why some that it found may be wrong or missing.
   const std::set<std::string>& doubts() const { return doubts_; }
 
@@ -24,19 +24,19 @@ class RIDGELINE_API Origins {
   struct Run {
     std::uint64_t first, end;
     std::thread::id thread;
-    Site site;
+    Place place;
   };
   Ring<Run, 1 << 16> runs_;
   std::set<std::string> doubts_;
 };
 
 /// Nodes run on several threads, but one at a time, so each one's time ends as the next begins.
-class RIDGELINE_API BackwardPass : public std::enable_shared_from_this<BackwardPass> {
+class RIDGELINE_API BackwardPass : public Pass, public std::enable_shared_from_this<BackwardPass> {
  public:
   /// On the thread that asks for the gradients, as is `end`.
   explicit BackwardPass(Timeline& timeline);
-  /// On the thread that is about to run a node from `site`.
-  void reach(Timeline& timeline, Site site);
+  /// On the thread that is about to run a node from `place`.
+  void reach(Timeline& timeline, Place place);
   void end(Timeline& timeline);
 
  private:
@@ -44,7 +44,7 @@ class RIDGELINE_API BackwardPass : public std::enable_shared_from_this<BackwardP
 
   /// The pass whose node runs this one, as checkpointing does.
   std::weak_ptr<BackwardPass> outer_;
-  Site site_ = kNoSite;
+  Place place_;
   std::int64_t began_ = now_ns(), since_ = began_;
 };
 

@@ -23,13 +23,23 @@ constexpr CUpti_ActivityKind kKinds[] = {CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL,
                                          CUPTI_ACTIVITY_KIND_MEMCPY, CUPTI_ACTIVITY_KIND_MEMCPY2,
                                          CUPTI_ACTIVITY_KIND_MEMSET};
 
-enum class Call : std::uint8_t { other, launch, copy, begin_capture, end_capture };
+enum class Call : std::uint8_t {
+  other,
+  launch,
+  device_copy,
+  host_copy,
+  synchronise,
+  begin_capture,
+  end_capture
+};
 
 // By name, which also covers the variants that later drivers add. The runtime calls these too.
 Call classify(std::string_view name) {
   if (name.starts_with("cuLaunchHostFunc")) return Call::other;
   if (name.starts_with("cuLaunch") || name.starts_with("cuGraphLaunch")) return Call::launch;
-  if (name.starts_with("cuMemcpy") || name.starts_with("cuMemset")) return Call::copy;
+  if (name.starts_with("cuMemcpyDtoD") || name.starts_with("cuMemset")) return Call::device_copy;
+  if (name.starts_with("cuMemcpy")) return Call::host_copy;
+  if (name.find("Synchronize") != std::string_view::npos) return Call::synchronise;
   if (name.starts_with("cuStreamBeginCapture")) return Call::begin_capture;
   return name.starts_with("cuStreamEndCapture") ? Call::end_capture : Call::other;
 }
@@ -45,6 +55,8 @@ struct Session {
   std::atomic<bool> has_records = false;  // in this section
   bool attached = false, in_a_loop = false;
   std::int64_t stopped_ns = 0;
+  /// From CUPTI's clock to that of `now_ns`.
+  std::atomic<std::int64_t> clock_offset = 0;
   std::mutex mutex;
   std::set<CUcontext> contexts;  // that have launched anything
 };
@@ -97,11 +109,23 @@ void note_context(CUcontext context) {
   session().contexts.insert(context);
 }
 
+void time_wait(const CUpti_CallbackData& data) {
+  // Zero if the call began before the subscription did.
+  thread_local std::int64_t began = 0;
+  if (data.callbackSite == CUPTI_API_ENTER) {
+    began = now_ns();
+  } else if (began != 0) {
+    const std::int64_t ns = now_ns() - std::exchange(began, 0);
+    for (const Seat& seat : seats()) seat.timeline->add_wait(ns);
+  }
+}
+
 void CUPTIAPI on_call(void* /*user*/, CUpti_CallbackDomain /*domain*/, CUpti_CallbackId id,
                       const void* untyped) {
   const auto& data = *static_cast<const CUpti_CallbackData*>(untyped);
-  if (data.callbackSite != CUPTI_API_ENTER) return;
   const Call call = session().calls[id];
+  if (call == Call::host_copy || call == Call::synchronise) time_wait(data);
+  if (data.callbackSite != CUPTI_API_ENTER || call == Call::synchronise) return;
   if (call == Call::begin_capture || call == Call::end_capture) {
     session().captures += call == Call::begin_capture ? 1 : -1;
     return;
@@ -123,7 +147,8 @@ template <class Record>
 void append(const CUpti_Activity* untyped, std::vector<GpuRecord>& records) {
   const auto& record = *reinterpret_cast<const Record*>(untyped);
   if (record.start == 0 || record.end < record.start) return;  // it was not timed
-  records.push_back({record.correlationId, static_cast<std::int64_t>(record.end - record.start)});
+  records.push_back({record.correlationId, static_cast<std::int64_t>(record.end - record.start),
+                     static_cast<std::int64_t>(record.start) + session().clock_offset});
 }
 
 void CUPTIAPI take_buffer(CUcontext context, std::uint32_t stream, std::uint8_t* buffer,
@@ -170,6 +195,9 @@ void subscribe(Session& own) {
   }
   check(RIDGELINE_CUPTI(cuptiActivityRegisterCallbacks)(lend_buffer, take_buffer));
   for (const CUpti_ActivityKind kind : kKinds) check(RIDGELINE_CUPTI(cuptiActivityEnable)(kind));
+  std::uint64_t timestamp = 0;
+  check(RIDGELINE_CUPTI(cuptiGetTimestamp)(&timestamp));
+  own.clock_offset = now_ns() - static_cast<std::int64_t>(timestamp);
 }
 
 // An attached CUPTI slows every CUDA call, subscriber or not. All records must have come.

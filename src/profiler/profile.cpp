@@ -10,7 +10,7 @@ Profile::~Profile() = default;
 
 void Profile::enable() { recorder_->enable(); }
 void Profile::disable() { recorder_->disable(); }
-ProfileStats Profile::stats() const { return recorder_->stats(); }
+ProfileStats Profile::stats() const { return recorder_->summary(); }
 
 std::string Profile::dump_string() const {
   const ProfileStats found = stats();
@@ -18,14 +18,14 @@ std::string Profile::dump_string() const {
   std::ostringstream out;
   out << std::fixed << std::setprecision(3);
   const auto cells = [&](const auto&... cell) { ((out << std::setw(12) << cell), ...); };
-  cells("Hits", "Time (ms)", "Self (ms)", "GPU (ms)");
+  cells("Hits", "Time (ms)", "Self (ms)", "GPU (ms)", "Wait (ms)");
   out << "  Line\n";
   for (const LineStats& line : found.lines) {
-    cells(line.hits, line.time_ns / 1e6, line.self_ns / 1e6, line.gpu_ns / 1e6);
+    cells(line.hits, line.time_ns / 1e6, line.self_ns / 1e6, line.gpu_ns / 1e6, line.wait_ns / 1e6);
     out << "  " << line.file << ':' << line.line << "  " << line.function << '\n';
   }
   if (found.gpu_ns_without_line > 0) {
-    cells("", "", "", found.gpu_ns_without_line / 1e6);
+    cells("", "", "", found.gpu_ns_without_line / 1e6, "");
     out << "  (no line)\n";
   }
   for (const std::string& warning : found.warnings) out << warning << '\n';

@@ -6,10 +6,12 @@
 
 #include "core/text.h"
 #include "profiler/cupti.h"
+#include "profiler/layer_hooks.h"
 
 namespace ridgeline::profiler {
 
 std::atomic<bool> any_enabled = false;
+const LayerHooks* layer_hooks = nullptr;
 
 struct Registry {
   /// Orders starts, stops and reads. CUPTI is called under it, so its callbacks never take it.
@@ -35,6 +37,7 @@ struct Registry {
     for (Recorder* recorder : recorders) {
       recorder->enabled_ = recorder->awaits_gpu_ = false;
       recorder->timelines_.clear();
+      recorder->clock_ = std::make_shared<StepClock>();
     }
     any_enabled = false;
     ++generation;
@@ -48,20 +51,14 @@ Site Sites::find(std::string_view file, int line, std::string_view function) {
   return entries_.try_emplace({std::string(file), line}, fresh).first->second.site;
 }
 
-std::size_t Sites::size() {
-  const std::scoped_lock lock(mutex_);
-  return entries_.size() + 1;
-}
-
-std::vector<LineStats> Sites::describe(const std::vector<LineCounts>& totals) {
+std::vector<LineStats> Sites::describe(const std::vector<Counts>& totals) {
   const std::scoped_lock lock(mutex_);
   std::vector<LineStats> lines;
   for (const auto& [place, entry] : entries_) {
-    if (entry.site >= std::ssize(totals)) continue;
-    const LineCounts& counts = totals[entry.site];
-    if (std::ranges::any_of(kCounts, [&](auto count) { return counts.*count != 0; })) {
-      lines.push_back({counts, place.first, place.second, entry.function});
-    }
+    if (entry.site >= std::ssize(totals) || totals[entry.site].is_empty()) continue;
+    const Counts& counts = totals[entry.site];
+    lines.push_back({static_cast<const LineCounts&>(counts), place.first, place.second,
+                     entry.function, counts.wait_ns, counts.peak_bytes});
   }
   return lines;
 }
@@ -105,7 +102,7 @@ void deliver(std::span<const GpuRecord> records, std::int64_t dropped) {
     for (const Recorder* recorder : registry.recorders) {
       if (!recorder->awaits_gpu_) continue;
       matched |= std::ranges::any_of(recorder->timelines_, [&](const auto& timeline) {
-        return timeline->add_gpu_time(record.launch, record.ns);
+        return timeline->add_gpu_time(record);
       });
     }
     if (!matched) unmatched_ns += record.ns;
@@ -152,12 +149,31 @@ void Recorder::switch_to(bool enabled) {
   const std::scoped_lock lock(registry.mutex);
   enabled_ = enabled;
   awaits_gpu_ = true;
+  enabled ? clock_->start() : clock_->stop();
   for (const auto& timeline : timelines_) enabled ? timeline->start() : timeline->stop();
   any_enabled = std::ranges::any_of(registry.recorders, &Recorder::enabled_);
   ++registry.generation;
 }
 
-ProfileStats Recorder::stats() {
+void Recorder::end_step() {
+  const std::scoped_lock lock(Registry::get().mutex);
+  clock_->end_step();
+  for (const auto& timeline : timelines_) timeline->end_step();
+}
+
+void Recorder::restart(Period period) {
+  const std::scoped_lock lock(Registry::get().mutex);
+  clock_->restart(period);
+  for (const auto& timeline : timelines_) timeline->restart(period);
+  if (period == Period::all) unmatched_ns_ = 0;
+}
+
+void Recorder::discount(std::int64_t since) {
+  if (Timeline* own = timeline()) own->discount(since);
+  clock_->discount(since);
+}
+
+Summary Recorder::summary(Period period) {
   Registry& registry = Registry::get();
   const std::scoped_lock control(registry.control);
   if (enabled_) throw std::runtime_error("the profile is enabled: disable it before reading it");
@@ -165,13 +181,19 @@ ProfileStats Recorder::stats() {
 
   const std::scoped_lock lock(registry.mutex);
   awaits_gpu_ = false;
-  std::vector<LineCounts> totals(sites_->size());
+  Totals totals{std::vector<Counts>(1), std::vector<Counts>(1)};
   std::int64_t unreported = 0;
-  for (const auto& timeline : timelines_) unreported += timeline->add_to(totals);
+  for (const auto& timeline : timelines_) {
+    timeline->add_to(totals, period);
+    unreported += timeline->awaited();
+  }
 
-  const LineCounts& homeless = totals[kNoSite];
-  ProfileStats stats{sites_->describe(totals),
-                     homeless.gpu_ns + homeless.backward_gpu_ns + unmatched_ns_};
+  const Counts& homeless = totals.lines[kNoSite];
+  const std::int64_t unmatched_ns = period == Period::all ? unmatched_ns_ : 0;
+  Summary stats{
+      {sites_->describe(totals.lines), homeless.gpu_ns + homeless.backward_gpu_ns + unmatched_ns},
+      std::move(totals.layers),
+      clock_->read(period)};
   if (!gpu_problem_.empty()) stats.warnings.push_back("GPU time is missing: " + gpu_problem_);
   if (dropped_ > 0) {
     stats.warnings.push_back(concat("GPU time is too low: CUPTI dropped ", dropped_, " records"));
@@ -193,7 +215,8 @@ Timeline* Recorder::timeline() {
 // That of a thread that has ended goes to the next, so a thread per step takes no more memory.
 std::shared_ptr<Timeline> Recorder::lend_timeline() {
   auto found = std::ranges::find(timelines_, 1, &std::shared_ptr<Timeline>::use_count);
-  if (found == timelines_.end()) found = timelines_.insert(found, std::make_shared<Timeline>());
+  if (found == timelines_.end())
+    found = timelines_.insert(found, std::make_shared<Timeline>(clock_));
   (*found)->stop();
   (*found)->start();
   return *found;

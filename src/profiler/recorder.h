@@ -13,9 +13,8 @@ namespace ridgeline::profiler {
 class RIDGELINE_API Sites {
  public:
   Site find(std::string_view file, int line, std::string_view function);
-  std::size_t size();
   /// Those with any counts, in order.
-  std::vector<LineStats> describe(const std::vector<LineCounts>& totals);
+  std::vector<LineStats> describe(const std::vector<Counts>& totals);
 
  private:
   struct Entry {
@@ -35,15 +34,16 @@ struct Seat {
 };
 
 /// The calling thread's. It takes the registry's lock only after a profile has started or stopped.
-std::span<Seat> seats();
-
-struct GpuRecord {
-  std::uint32_t launch;
-  std::int64_t ns;
-};
+RIDGELINE_API std::span<Seat> seats();
 
 /// Hands finished GPU work to the profiles that saw its launch, enabled or not.
 void deliver(std::span<const GpuRecord> records, std::int64_t dropped);
+
+struct Summary : ProfileStats {
+  /// By layer.
+  std::vector<Counts> layers{};
+  StepTimes times{};
+};
 
 class RIDGELINE_API Recorder {
  public:
@@ -55,7 +55,12 @@ class RIDGELINE_API Recorder {
   /// `cupti_paths` are tried after a CUPTI that is loaded already, and before the system's.
   void enable(const std::vector<std::string>& cupti_paths = {});
   void disable();
-  ProfileStats stats();
+  void end_step();
+  /// Drops the period's sums, but for those of the running step.
+  void restart(Period period);
+  Summary summary(Period period = Period::all);
+  /// Takes the profiler's own time on this thread, from `since` until now, out of all sums.
+  void discount(std::int64_t since);
 
   Sites& sites() { return *sites_; }
   /// The calling thread's, or null while disabled.
@@ -70,12 +75,15 @@ class RIDGELINE_API Recorder {
   void switch_to(bool enabled);
 
   const std::shared_ptr<Sites> sites_ = std::make_shared<Sites>();
+  std::shared_ptr<StepClock> clock_ = std::make_shared<StepClock>();
   // The rest is under the registry's lock.
   bool enabled_ = false;
   bool awaits_gpu_ = false;  // from `enable` until it is read
   std::vector<std::shared_ptr<Timeline>> timelines_;
   std::string gpu_problem_;
-  std::int64_t dropped_ = 0, unmatched_ns_ = 0;
+  std::int64_t dropped_ = 0;
+  /// GPU time whose launch no profile saw. Its step is not known either.
+  std::int64_t unmatched_ns_ = 0;
 };
 
 }  // namespace ridgeline::profiler

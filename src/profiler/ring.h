@@ -21,6 +21,16 @@ class Ring {
   /// The newest has age zero.
   T& at_age(std::size_t age) { return values_[(pushed_ - 1 - age) % kCapacity]; }
 
+  /// That of the newest value that `is_old`, as all older ones must be. `size()` if there is none.
+  std::size_t first_age(const auto& is_old) {
+    std::size_t newer = 0, older = size();
+    while (newer < older) {
+      const std::size_t age = (newer + older) / 2;
+      is_old(at_age(age)) ? older = age : newer = age + 1;
+    }
+    return newer;
+  }
+
  private:
   std::vector<T> values_;
   std::size_t pushed_ = 0;

@@ -1,97 +1,143 @@
-// What one thread has done under one profile: its open lines, its sums and its recent launches.
+// What one thread has done under one profile: its open lines and layers, its sums and its launches.
 #pragma once
 
-#include <chrono>
-#include <cstdint>
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
 
 #include "profiler/ring.h"
-#include "ridgeline/profiler.h"
+#include "profiler/step_clock.h"
 
 namespace ridgeline::profiler {
 
-/// A source line's number within its profile.
-using Site = std::int32_t;
-/// Collects what has no line.
-inline constexpr Site kNoSite = 0;
+/// The bytes of GPU memory that the process has in use, if its allocator tells `note_memory`.
+RIDGELINE_API extern std::atomic<std::int64_t> memory_in_use;
 
-inline constexpr std::int64_t LineCounts::* kCounts[] = {
-    &LineCounts::hits,   &LineCounts::time_ns,     &LineCounts::self_ns,
-    &LineCounts::gpu_ns, &LineCounts::backward_ns, &LineCounts::backward_gpu_ns};
+struct GpuRecord {
+  std::uint32_t launch;
+  std::int64_t ns;
+  /// On the clock of `now_ns`.
+  std::int64_t start = 0;
+};
 
-inline std::int64_t now_ns() {
-  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
+/// What the threads of a backward pass share.
+struct Pass {
+  std::atomic<std::int64_t> peak_bytes = 0;
+};
+
+/// By site, and by layer.
+struct Totals {
+  std::vector<Counts> lines, layers;
+};
 
 /// The lock is the thread's own. Others take it only to start, stop, read, or deliver GPU time.
 class RIDGELINE_API Timeline {
  public:
+  explicit Timeline(std::shared_ptr<StepClock> clock);
+
   /// Events outside a section are ignored. Stopping ends every open line.
   void start();
   void stop();
+  /// These follow the clock's functions of the same names.
+  void end_step();
+  void restart(Period period);
 
   /// `owner` tells frames apart: a function's code, or a span. A generator `resumes` within a line.
   void enter(const void* owner, Site resumes = kNoSite);
   /// A frame that was entered before the section joins with its first line.
-  void hit(const void* owner, Site site, bool counts = true);
+  void hit(const void* owner, Site site, bool counts = true, bool loads_data = false);
   void leave(const void* owner);
-  /// Takes the profiler's own time, from `since` until now, out of the open lines.
-  void discount(std::int64_t since);
-  Site innermost();
 
-  /// Launches go to `site`'s backward time while `pass` lives, but for those of lines entered
-  /// later.
-  void work_for(const std::shared_ptr<void>& pass, Site site);
+  /// Ridgeline may run a layer in its caller's place, and then call it after all, or run it late.
+  enum class Entry : std::uint8_t { call, stand_in, resumption };
+  /// Scopes nest, apart from frames. `kNoLayer` stays in the current one.
+  void begin_layer(const void* owner, Layer layer, Entry entry);
+  void begin_phase(const void* owner, Phase phase);
+  /// Returns the scope's layer, if this was a forward pass and no other is open.
+  Layer end_scope(const void* owner);
+
+  Place innermost();
+  Phase phase();
+  /// Takes the profiler's own time, from `since` until now, out of all that is open.
+  void discount(std::int64_t since);
+
+  /// Launches go to `place`'s backward time while `pass` lives, but for those of lines and layers
+  /// entered later.
+  void work_for(const std::shared_ptr<Pass>& pass, Place place);
   /// The pass that this thread works for, if any.
-  std::shared_ptr<void> pass();
-  void add_backward_time(Site site, std::int64_t ns);
+  std::shared_ptr<Pass> pass();
+  void add_backward_time(Place place, std::int64_t ns);
 
   /// Ids ascend, and wrap. A kernel `must_report`, whereas an empty copy leaves no record.
   void launch(std::uint32_t id, bool must_report);
   /// Whether the launch was one of this thread's.
-  bool add_gpu_time(std::uint32_t id, std::int64_t ns);
+  bool add_gpu_time(const GpuRecord& record);
+  void add_wait(std::int64_t ns);
+  void note_memory(std::int64_t bytes);
 
-  /// `totals` has a place for every site. Returns how many launches have not reported.
-  std::int64_t add_to(std::vector<LineCounts>& totals);
+  void add_to(Totals& totals, Period period);
+  /// How many launches have not reported.
+  std::int64_t awaited();
 
  private:
   struct Frame {
     const void* owner;
     Site site;  // the caller's, until the frame has a line of its own
-    bool has_line;
-    std::int64_t since;
+    bool has_line, loads_data;
+    std::int64_t peak_bytes;
   };
-  struct Tally : LineCounts {
+  struct Scope {
+    const void* owner;
+    Layer layer;
+    Phase phase;
+    bool stands_in;
+  };
+  struct Tally : PeriodSums<Counts> {
     int open = 0;  // above one in a recursion
+    std::int64_t since = 0;
   };
   struct Errand {
-    std::weak_ptr<void> pass;
-    Site site;
-    std::size_t depth;
+    std::weak_ptr<Pass> pass;
+    Place place;
+    std::size_t frames, scopes;
+  };
+  /// Whom this thread's work is for.
+  struct Payer {
+    Place place;
+    bool line_is_backward, layer_is_backward;
   };
   struct Launch {
     std::uint32_t id;
-    Site site;
-    bool backward, awaited;
+    Payer payer;
+    Phase phase;
+    bool awaited;
+    std::int64_t step;
   };
 
-  Tally& tally(Site site);
-  Site top() const { return frames_.empty() ? kNoSite : frames_.back().site; }
+  static Tally& tally(std::vector<Tally>& tallies, std::int32_t index);
+  Counts& line_counts(Site site) { return tally(lines_, site).current(window_); }
+  Counts& layer_counts(Layer layer) { return tally(layers_, layer).current(window_); }
+  Place top() const;
+  Payer payer();
   void advance();
+  void update_phase();
   void push(const void* owner);
-  void open_line(Site site);
-  void close_line();
+  void open_line(Site site, bool loads_data);
+  void close_line(std::size_t depth);
   void pop_to(std::size_t depth);
   bool return_to(const void* owner);
   Errand* errand();
 
+  const std::shared_ptr<StepClock> clock_;
   std::mutex mutex_;
   bool running_ = false;
+  Window window_;
+  Phase phase_ = Phase::other;
   std::int64_t now_ = 0, discounted_ = 0;
   std::vector<Frame> frames_;
-  std::vector<Tally> tallies_;
+  std::vector<Scope> scopes_;
+  std::vector<Tally> lines_, layers_;
   std::vector<Errand> errands_;
   /// Far more than the driver's queue and CUPTI's buffers hold.
   Ring<Launch, 1 << 15> launches_;

@@ -3,7 +3,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bitset>
 #include <optional>
+#include <random>
 #include <thread>
 
 #include "profiler/backward.h"
@@ -136,13 +138,13 @@ TEST(Profiler, GpuTimeGoesToTheInnermostSpanEvenAfterDisable) {
 TEST(Profiler, BackwardWorkOnAnotherThreadGoesToTheForwardLine) {
   Recorder recorder;
   recorder.enable();
-  const Site first = recorder.sites().find("model.py", 1, "forward");
-  const Site second = recorder.sites().find("model.py", 2, "forward");
+  const Place first{recorder.sites().find("model.py", 1, "forward"), 1};
+  const Place second{recorder.sites().find("model.py", 2, "forward"), 2};
   Origins origins;
   origins.note(10, 12, first);
   origins.note(12, 13, second);
-  const std::vector<Site> sites = origins.find(std::vector<std::uint64_t>{12, 10, 13});
-  EXPECT_EQ(sites, (std::vector{second, first, kNoSite}));
+  const std::vector<Place> places = origins.find(std::vector<std::uint64_t>{12, 10, 13});
+  EXPECT_EQ(places, (std::vector{second, first, Place{}}));
 
   auto pass = std::make_shared<BackwardPass>(*recorder.timeline());
   std::jthread([&] {
@@ -156,10 +158,74 @@ TEST(Profiler, BackwardWorkOnAnotherThreadGoesToTheForwardLine) {
   finish(5, 100);
   recorder.disable();
 
-  const std::vector<LineStats> lines = recorder.stats().lines;
-  EXPECT_EQ(lines.at(0).backward_gpu_ns, 100);
-  EXPECT_EQ(lines.at(0).gpu_ns, 0);
-  EXPECT_GE(lines.at(1).backward_ns, kNapNs);
+  const Summary found = recorder.summary();
+  EXPECT_EQ(found.lines.at(0).backward_gpu_ns, 100);
+  EXPECT_EQ(found.lines.at(0).gpu_ns, 0);
+  EXPECT_GE(found.lines.at(1).backward_ns, kNapNs);
+  EXPECT_EQ(found.layers.at(1).backward_gpu_ns, 100);
+  EXPECT_EQ(found.layers.at(2).backward_ns, found.lines.at(1).backward_ns);
+  EXPECT_EQ(found.times.gpu_ns[static_cast<int>(Phase::backward)], 100);
+}
+
+TEST(Profiler, LateGpuTimeGoesToTheStepThatLaunchedIt) {
+  Recorder recorder;
+  recorder.enable();
+  for (std::uint32_t step = 0; step < 4; ++step) {
+    const Span span;
+    launch(step);
+    if (step == 3) break;  // the last one does not end
+    recorder.end_step();
+    if (step == 0) recorder.restart(Period::all);
+    if (step <= 1) recorder.restart(Period::steady);
+  }
+  recorder.disable();
+  for (const std::uint32_t step : {3, 0, 2, 1}) finish(step, 1 << step);
+  EXPECT_EQ(recorder.summary(Period::all).lines.at(0).gpu_ns, 2 + 4 + 8);
+  EXPECT_EQ(recorder.summary(Period::steady).lines.at(0).gpu_ns, 4);
+}
+
+TEST(Profiler, TheGpuIsIdleWhereNoKernelOverlapsTheHost) {
+  constexpr int kSlots = 200, kData = static_cast<int>(Phase::data);
+  for (int seed = 0; seed < 5; ++seed) {
+    std::mt19937 random(seed);
+    StepClock clock;
+    clock.start();
+    clock.enter(Phase::data);
+    const std::int64_t origin = now_ns();
+    nap();
+    clock.stop();
+    const std::int64_t host_ns = clock.read(Period::all).idle_ns[kData];
+
+    std::bitset<kSlots> busy;
+    for (int kernel = 0; kernel < 30; ++kernel) {
+      const auto start = random() % (kSlots - 12), end = start + random() % 12;
+      for (auto slot = start; slot < end; ++slot) busy.set(slot);
+      clock.add_gpu_work(origin + start, origin + end, 0, Phase::forward);
+    }
+    clock.add_gpu_work(now_ns(), now_ns() + 1000, 0, Phase::optimiser);  // the host had run ahead
+    const StepTimes times = clock.read(Period::all);
+    EXPECT_EQ(times.gpu_ns[static_cast<int>(Phase::forward)], busy.count());
+    EXPECT_EQ(times.idle_ns[kData], host_ns - busy.count());
+  }
+}
+
+TEST(Profiler, ALineHasItsWaitsAndThePeakOfThoseInside) {
+  Profile profile;
+  profile.enable();
+  Timeline& timeline = *seats().front().timeline;
+  {
+    const Span outer;
+    timeline.note_memory(10);
+    const Span inner;
+    timeline.note_memory(30);
+    timeline.note_memory(20);
+    timeline.add_wait(7);
+  }
+  one_span();
+  profile.disable();
+  std::vector<std::pair<std::int64_t, std::int64_t>> found;
+  for (const LineStats& line : profile.stats().lines) found.emplace_back(line.wait_ns, line.peak_bytes);
+  EXPECT_EQ(found, (decltype(found){{0, 0}, {0, 30}, {7, 30}}));
 }
 
 TEST(Profiler, ThreadsAreCountedExactlyWhileOtherProfilesComeAndGo) {

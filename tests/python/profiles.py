@@ -5,6 +5,9 @@ import subprocess
 import sys
 import textwrap
 
+from ridgeline._profiler.records import Finding, LayerStats, SteadyStats
+from ridgeline.profiler import LineStats, Report
+
 MS = 1_000_000
 
 
@@ -31,3 +34,26 @@ def python(*args, cwd=None, check=True, **environment):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def line_at(number, source, ms):
+    return LineStats("/app/train.py", number, "main", source, 1, ms * MS, ms * MS, 0, 0, 0)
+
+
+def steady_report(steps, lines, norm_ms=30, prefix=""):
+    """A made-up one, with a step as long as its lines that are no imports."""
+
+    def layer(name, kind, ms):
+        return LayerStats("Net", name, kind, steps, ms * MS, ms * MS, 0, 0, 0, 0, False)
+
+    layers = [
+        layer("", "Net", 1),
+        layer(f"{prefix}stem", "Conv2d", 4),
+        layer(f"{prefix}block", "<i>Block", 1),
+        layer(f"{prefix}block.act", "ReLU", 2),
+        layer(f"{prefix}block.norm", "GroupNorm", norm_ms),
+    ]
+    ns = sum(line.self_ns for line in lines if not line.source.startswith("import"))
+    steady = SteadyStats(steps, {"data": ns // 4, "forward": ns - ns // 4}, 0, 0, lines, layers)
+    finding = Finding("input", 0.25, "The loop waits <for> data.", lines[-1].file, lines[-1].line)
+    return Report(lines, 0, [], {}, steps, ns, layers, [finding], steady)

@@ -3,6 +3,7 @@
 #include "direct.h"
 #include "formula.h"
 #include "layer.h"
+#include "layer_span.h"
 #include "pending.h"
 
 namespace ridgeline::pytorch::chain {
@@ -172,6 +173,7 @@ Ref call_parent(const Waiting& waiting, PyObject* callee, const Rule& rule, cons
 }
 
 Ref step(const Waiting& waiting, PyObject* callee, Ref value, const Ahead& ahead) {
+  const LayerSpan span(callee);
   value = current(std::move(value));
   const Rule rule = rule_of(callee);
   if (rule->role == Role::sequence) return through(waiting, callee, std::move(value), ahead);
@@ -316,6 +318,7 @@ Ref call_with(PyObject* /*self*/, Arguments arguments) {
   }
   if (const Rule rule = has_function_mode() ? Rule() : rule_of(callee);
       rule->role == Role::parent) {
+    const LayerSpan span(callee);
     return call_parent(waiting, callee, rule, current(value), args, kwargs);
   }
   const Ref all(PySequence_Concat(python::pack(waiting.settle(value)).get(), args));

@@ -4,6 +4,7 @@
 
 #include "formula.h"
 #include "layer.h"
+#include "layer_span.h"
 
 namespace ridgeline::pytorch {
 namespace {
@@ -156,6 +157,7 @@ void Waiting::remove(const Ref& work) const {
 }
 
 Ref Waiting::finish(const Ref& work, const Ref& reason, const Fusion& fusion) const {
+  const LayerSpan span(field_of(work, Field::layer), LayerSpan::Entry::resumption);
   if (!has(work, Field::taken_by)) remove(work);
   const auto read = [&](Field field) { return Ref::to(field_of(work, field)); };
   const LayerInputs inputs{read(Field::input), read(Field::input_bias), read(Field::residual),

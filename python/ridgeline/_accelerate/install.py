@@ -119,11 +119,6 @@ def obstacle(module: nn.Module) -> str | None:
     return None
 
 
-def would_swap(norm: nn.Module) -> bool:
-    taken = norms.is_built(norm) or norms.CALLS in vars(norm)
-    return norms.is_norm(norm) and not taken and obstacle(norm) is None
-
-
 def install(module: nn.Module, names: Collection[str], empty: bool = False) -> None:
     """`internals.CALL` among the names batches the module's weight norms. Some may be marks."""
     own = vars(module)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ridgeline._accelerate import formulas, norms, rules, stock, weights
-from ridgeline._accelerate.install import install, installed_methods, uninstall
+from ridgeline._accelerate.install import install, installed_methods, obstacle, uninstall
 from ridgeline._accelerate.source import reachable_methods
 from ridgeline._torch import internals
 from ridgeline._torch.models import Model, check_model, excluded_modules
@@ -75,6 +75,15 @@ def fold_weight_norms(model: Model) -> Model:
     for module in model.modules():
         uninstall(module, internals.CALL if _is_taken(module) or _may_gain(module) else None)
     return model
+
+
+def would_take(norm: nn.Module) -> bool:
+    """Whether `accelerate` would put this layer on the kernels, where it is not yet."""
+    if norms.is_built(norm) or vars(norm).keys() & {norms.CALLS, rules.EXCLUDED}:
+        return False
+    if norms.is_norm(norm):
+        return obstacle(norm) is None
+    return formulas.is_candidate(norm) and formulas.likely_formula(norm).obstacle is None
 
 
 def is_container(module: nn.Module) -> bool:

@@ -15,6 +15,7 @@ import torch
 from ridgeline._bench import timing
 from ridgeline._bench.models import Trainer
 from ridgeline._bench.result import OURS, Result, Workload
+from ridgeline._profiler.records import gpu_ns
 from ridgeline.profiler import LineProfile, Report
 
 _ITERATIONS, _LINES_AN_ITERATION = 100_000, 3
@@ -79,8 +80,18 @@ class _Training:
     def ours(self) -> LineProfile:
         return LineProfile(["torchvision", Trainer])
 
-    def report_after(self, steps: int) -> tuple[Report, float, float]:
-        """Also the milliseconds to make and print it, and the process's memory."""
+    def memory_mb(self) -> dict[str, float]:
+        """What a first profile adds to the process, after some steps and ten times as many."""
+        before, added = _resident_mb(), {}
+        with self.ours() as profile:
+            for name, rounds in (("short", 2), ("long", 18)):
+                self.step_ms(rounds)
+                added[name] = _resident_mb() - before
+        profile.report()
+        return added
+
+    def report_after(self, steps: int) -> tuple[Report, float]:
+        """Also the milliseconds to make and print it."""
         milliseconds = []
         for _ in range(3):
             with self.ours() as profile:
@@ -89,7 +100,7 @@ class _Training:
             report = profile.report()
             report.dump_string()
             milliseconds.append((time.perf_counter() - start) * 1e3)
-        return report, statistics.median(milliseconds), _resident_mb()
+        return report, statistics.median(milliseconds)
 
 
 def _measure_training(name: str, device: torch.device) -> Result:
@@ -103,11 +114,12 @@ def _measure_training(name: str, device: torch.device) -> Result:
     training.step_ms()
 
     before = training.step_ms()
+    memory_mb = training.memory_mb()
     with training.ours():
         profiled = training.step_ms()
     after = training.step_ms()
-    report, short_ms, short_mb = training.report_after(training.steps)
-    _, long_ms, long_mb = training.report_after(10 * training.steps)
+    report, short_ms = training.report_after(training.steps)
+    _, long_ms = training.report_after(10 * training.steps)
 
     with torch.profiler.profile(with_stack=True):
         peer_ms = training.step_ms(3)
@@ -116,13 +128,13 @@ def _measure_training(name: str, device: torch.device) -> Result:
     extras = {
         "unprofiled µs, before / after": {"before": before * 1e3, "after": after * 1e3},
         "report µs, short / long run": {"short": short_ms * 1e3, "long": long_ms * 1e3},
-        "process MB, short / long": {"short": short_mb, "long": long_mb},
+        "profile MB, short / long run": memory_mb,
     }
     if on_gpu:
-        on_lines = sum(line.gpu_ns + line.backward_gpu_ns for line in report.lines)
+        in_layers, on_lines = (sum(map(gpu_ns, each)) for each in (report.layers, report.lines))
         on_device = [e for e in peer.events() if e.device_type.name == "CUDA"]
-        extras["GPU µs a step: on lines / all / peer's"] = {
-            "on lines": on_lines / 1e3 / training.steps,
+        extras["GPU µs a step: in layers / all / peer's"] = {
+            "in layers": in_layers / 1e3 / training.steps,
             OURS: (on_lines + report.gpu_ns_without_line) / 1e3 / training.steps,
             _PEER: sum(e.device_time for e in on_device if not e.is_user_annotation)
             / training.steps,

@@ -32,9 +32,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_profile(
         commands.add_parser(
-            "profile", help="run a script, and print its hottest lines", allow_abbrev=False
+            "profile", help="run a program, and say why it is slow", allow_abbrev=False
         )
     )
+    compare = commands.add_parser("compare", help="show what changed between two saved profiles")
+    compare.add_argument("before", type=Path, metavar="BEFORE.json")
+    compare.add_argument("after", type=Path, metavar="AFTER.json")
+    compare.add_argument("--html", type=_output_file, metavar="F", help="write a web page to F")
     _add_sparsify(
         commands.add_parser("sparsify", help="prune a Hugging Face language model to 2:4")
     )
@@ -59,6 +63,10 @@ def add_profile_options(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="also follow this package, file or folder. May be repeated",
     )
+    parser.add_argument(
+        "--skip", type=int, default=0, metavar="N", help="leave out all before the end of step N"
+    )
+    parser.add_argument("--steps", type=int, metavar="N", help="stop after N steps more")
 
 
 def _add_profile(parser: argparse.ArgumentParser) -> None:
@@ -67,7 +75,7 @@ def _add_profile(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its own arguments"
     )
-    parser.usage = "%(prog)s [--json F] [--html F] [--include X] (SCRIPT | -m MODULE) [ARGS]"
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | COMMAND | -m MODULE) [ARGS]"
 
 
 def _add_sparsify(parser: argparse.ArgumentParser) -> None:

@@ -1,65 +1,47 @@
-"""`ridgeline profile`. The program takes this process over, as if `python` had started it."""
+"""`ridgeline profile`."""
 
+import argparse
 import atexit
-import builtins
 import contextlib
-import functools
-import importlib.machinery
 import os
-import pkgutil
-import runpy
 import signal
 import sys
 from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType, TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 from ridgeline._cli import UsageError
-from ridgeline._profiler.command import finish
+from ridgeline._cli import program as programs
+from ridgeline._profiler import command
 from ridgeline._profiler.profile import LineProfile
 
-# What `python -m` itself calls. runpy's public functions take `__main__` away again too early.
-_run_module: Any = runpy._run_module_as_main  # type: ignore[attr-defined]
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
 
 
-def _run_file(path: str, main: ModuleType) -> None:
-    machinery = importlib.machinery
-    kind = machinery.SourcelessFileLoader if path.endswith(".pyc") else machinery.SourceFileLoader
-    loader = kind("__main__", path)
-    vars(main).update(__file__=path, __loader__=loader, __cached__=None)
-    if isinstance(loader, machinery.SourceFileLoader):
-        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
-    else:
-        loader.exec_module(main)
+class _Backstop:
+    """Goes with a `SystemExit`, and ends the process if the program or a thread discards that."""
+
+    has_ended_program = False
+
+    def __init__(self, report: Callable[[], None]) -> None:
+        self._report = report
+
+    def __del__(self) -> None:
+        if not self.has_ended_program:
+            self._report()
+            os._exit(0)
 
 
-def _prepare(program: list[str], module: bool) -> Callable[[], None]:
-    name, main = program[0], ModuleType("__main__")
-    start: Callable[[], None]
-    if module:
-        folder, start = os.getcwd(), functools.partial(_run_module, name)
-    elif not os.path.exists(name):
-        raise UsageError(f"there is no file {name}")
-    elif pkgutil.get_importer(name) is not None:  # a folder or a zip file
-        folder, start = os.path.abspath(name), functools.partial(_run_module, "__main__", False)
-    else:
-        folder = os.path.dirname(os.path.realpath(name))
-        start = functools.partial(_run_file, os.path.abspath(name), main)
-    vars(main).update(__builtins__=builtins, __annotations__={})
-    sys.modules["__main__"] = sys.modules["__mp_main__"] = main
-    sys.argv[:] = ["-m", *program[1:]] if module else program
-    sys.path[: 0 if sys.flags.safe_path else 1] = [folder]
-    return start
+def _exit_error(report: Callable[[], None]) -> SystemExit:
+    error = SystemExit(0)
+    vars(error)["backstop"] = _Backstop(report)
+    return error
 
 
-def _programs_part(traceback: TracebackType | None) -> TracebackType | None:
-    while traceback is not None and traceback.tb_frame.f_globals is globals():
-        traceback = traceback.tb_next
-    return traceback
-
-
-def _report_at_the_end(profile: LineProfile, json: Path | None, html: Path | None) -> None:
+def _report_at_the_end(profile: LineProfile, options: argparse.Namespace) -> None:
     process = os.getpid()
     descriptor, encoding = os.dup(1), sys.stdout.encoding  # the program may close or replace it
 
@@ -67,10 +49,16 @@ def _report_at_the_end(profile: LineProfile, json: Path | None, html: Path | Non
         if os.getpid() != process:
             return
         profile._switch_off(None)
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            sys.stdout.flush()
-        with open(descriptor, "w", encoding=encoding, closefd=False) as out:
-            finish(profile, json, html, out)
+        _flush()
+        try:
+            with open(descriptor, "w", encoding=encoding, closefd=False) as out:
+                command.finish(profile, options, out)
+        except command.UnsavedError as error:
+            os.write(2, os.fsencode(f"ridgeline profile: {error}\n"))
+            os._exit(1)  # nothing else changes the status by now
+
+    def end_program() -> NoReturn:
+        raise _exit_error(report)
 
     def restore_default() -> None:
         if signal.getsignal(signal.SIGTERM) is terminate:
@@ -83,6 +71,7 @@ def _report_at_the_end(profile: LineProfile, json: Path | None, html: Path | Non
         finally:
             signal.raise_signal(signal.SIGTERM)
 
+    profile._after_last_step = end_program
     # Handlers run last to first, so the program's own, and its threads, are over by then.
     atexit.register(report)
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # it is how schedulers stop a job
@@ -90,28 +79,23 @@ def _report_at_the_end(profile: LineProfile, json: Path | None, html: Path | Non
         os.register_at_fork(after_in_child=restore_default)
 
 
-def run(
-    program: list[str], module: bool, json: Path | None, html: Path | None, include: list[str]
-) -> None:
-    program = program[1:] if program[:1] == ["--"] else program
-    if not program:
-        raise UsageError("name a script, or a module after -m")
-    start = _prepare(program, module)
+def run(program: list[str], module: bool, **given: Any) -> None:
+    if program and not module and program[0].endswith(".json"):
+        raise UsageError(
+            f"{program[0]} is no program. To compare two profiles, use"
+            " `ridgeline compare BEFORE.json AFTER.json`"
+        )
+    options = argparse.Namespace(**given)
     try:
-        profile = LineProfile(include)
+        command.check_files(options)
+        start = programs.prepare(program, module)
+        profile = LineProfile(options.include, skip=options.skip, steps=options.steps)
     except ValueError as error:
         raise UsageError(error) from None
 
-    _report_at_the_end(profile, json, html)
+    _report_at_the_end(profile, options)
     profile._switch_on(None)
     try:
-        start()
-    except SystemExit:
-        raise
-    except BaseException as error:
-        error.with_traceback(_programs_part(error.__traceback__))
-        sys.excepthook(type(error), error, error.__traceback__)
-        if not isinstance(error, KeyboardInterrupt):
-            raise SystemExit(1) from None
-        sys.excepthook = lambda *shown: None
-        raise  # so that the interpreter ends by the signal
+        programs.execute(start)
+    finally:
+        _Backstop.has_ended_program = True

@@ -10,7 +10,7 @@ from IPython.core.error import UsageError
 from IPython.core.magic_arguments import MagicArgumentParser
 
 from ridgeline._cli import add_profile_options
-from ridgeline._profiler.command import finish
+from ridgeline._profiler.command import UnsavedError, check_files, finish
 from ridgeline._profiler.profile import LineProfile
 
 
@@ -32,10 +32,11 @@ def register(shell: Any) -> None:
     add_profile_options(parser)
 
     def ridgeline(line: str, cell: str) -> Any:
-        """Runs the cell, and prints its hottest lines. Takes --json F, --html F and --include X."""
+        """Runs the cell, and prints a report. It takes the options of `ridgeline profile`."""
         options = parser.parse_args(shlex.split(line))
         try:
-            profile = LineProfile(options.include)
+            check_files(options)
+            profile = LineProfile(options.include, skip=options.skip, steps=options.steps)
         except ValueError as error:
             raise UsageError(error) from None
         codes = _compile(shell, cell)
@@ -43,7 +44,10 @@ def register(shell: Any) -> None:
         try:
             values = [eval(code, shell.user_global_ns, shell.user_ns) for code in codes]
         finally:
-            finish(profile, options.json, options.html, sys.stdout)
+            try:
+                finish(profile, options, sys.stdout)
+            except UnsavedError as error:
+                raise UsageError(error) from None
         return values[-1] if values and not cell.rstrip().endswith(";") else None
 
     shell.register_magic_function(ridgeline, "cell")

@@ -1,5 +1,6 @@
 """The compiled half of the profiler, and the CUPTI libraries that it may load."""
 
+import enum
 import functools
 import sys
 from pathlib import Path
@@ -7,6 +8,13 @@ from pathlib import Path
 from ridgeline._library import load_module
 
 native = load_module("profiler", f"{__package__}.tracing")
+
+
+class Period(enum.IntEnum):
+    """As in src/profiler/counts.h."""
+
+    ALL = 0
+    STEADY = 1
 
 
 @functools.cache

@@ -1,59 +1,141 @@
 """Answers the native tracer's questions, and keeps what the report needs besides the counts."""
 
+import dis
+import inspect
 import linecache
-from types import FrameType
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
 
+from ridgeline._profiler import backward, loops, pytorch
+from ridgeline._profiler.findings import Clues
+from ridgeline._profiler.layers import Layers
 from ridgeline._profiler.native import native
-from ridgeline._profiler.pytorch import Watcher
-from ridgeline._profiler.records import TIMES, LineStats
-from ridgeline._profiler.report import Report
-from ridgeline._profiler.scope import Scope, file_of
+from ridgeline._profiler.records import Place
+from ridgeline._profiler.scope import Scope, file_of, is_compiled
+from ridgeline._profiler.steps import Source, Steps
 
-_CONTEXT = 3
-_REAL_WORK = ("gpu_ns", "backward_ns", "backward_gpu_ns")
+
+def _has_returned(frame: FrameType) -> bool:
+    """As against raised."""
+    return "RETURN" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 class Observer:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(
+        self, scope: Scope, skip: int, steps: int | None, after_last_step: Callable[[], None]
+    ) -> None:
         self.tracer = native.new_tracer()
         self.scope = scope
-        self.pytorch = Watcher(self.tracer, Observer.classify)
-        self.entered, self.left = self.pytorch.entered, self.pytorch.left
-        self.sampled = self.pytorch.sampled
-        self.hidden: set[tuple[str, int]] = set()
+        self.steps = Steps(self.tracer, skip, steps)
+        self.layers = Layers()
+        self.clues = Clues()
+        self.hidden: set[Place] = set()
         """The lines that only stop the profile."""
+        self.texts: dict[str, list[str]] = {}
         self.warnings: list[str] = []
+        self.follows_memory: bool | None = None
+        """None until PyTorch is imported."""
+        self._after_last_step = after_last_step
         self._functions: set[tuple[str, str]] = set()
-        self._texts: dict[str, list[str]] = {}
+        self._closures: set[CodeType | None] = set()
+        self._model_lines: set[tuple[str, int]] = set()
+        self._passes: dict[FrameType, Callable[[], None]] = {}
+        self._updates: dict[FrameType, int] = {}
 
-    def classify(self, frame: FrameType) -> tuple[str | None, int]:
+    def look_for_pytorch(self) -> None:
+        if self.follows_memory is not None or pytorch.AUTOGRAD not in sys.modules:
+            return
+        self.follows_memory = pytorch.follow_memory()
+        pytorch.hide_from_dynamo(filter(inspect.isfunction, vars(Observer).values()))
+        if not native.count_nodes():
+            self.warnings.append("Backward time is on the calling line: this PyTorch is unknown")
+
+    def stop(self) -> None:
+        for frame in list(self._passes):
+            self.backward_ended(frame)
+        self._updates.clear()
+
+    # The native tracer calls the rest.
+
+    def classify(self, frame: FrameType) -> tuple[str | None, pytorch.Watch]:
+        """Once for each code object. It gives a file if the lines are to be followed."""
+        self.look_for_pytorch()
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        watch = self.pytorch.watch_for(module, code.co_qualname)
+        watch = pytorch.watch_for(module, code.co_qualname)
+        if self._closures and code in self._closures:
+            watch = pytorch.CLOSURE
         if not self.scope.follows(frame, module):
             return None, watch
         file = file_of(code)
         reloaded = (file, code.co_qualname) in self._functions
         if not code.co_name.startswith("<"):
             self._functions.add((file, code.co_qualname))
-        if file not in self._texts or reloaded:  # now, since it may be edited before the report
+        if file not in self.texts or reloaded:  # now, since it may be edited before the report
             linecache.checkcache(code.co_filename)
-            self._texts[file] = linecache.getlines(code.co_filename, frame.f_globals)
+            self.texts[file] = linecache.getlines(code.co_filename, frame.f_globals)
         return file, watch
 
-    def report(self) -> Report:
-        rows, gpu_ns_without_line, warnings = native.stats(self.tracer)
-        lines = []
-        sources: dict[str, dict[int, str]] = {}
-        for file, line, function, figures in rows:
-            counts = dict(zip(("hits", *TIMES), figures, strict=True))
-            if (file, line) in self.hidden and not any(counts[name] for name in _REAL_WORK):
-                continue
-            text = self._texts[file] if file in self._texts else linecache.getlines(file)
-            shown = sources.setdefault(file, {})
-            for number in range(max(line - _CONTEXT, 1), min(line + _CONTEXT, len(text)) + 1):
-                shown[number] = text[number - 1].rstrip()
-            source = shown.get(line, "")
-            layers = tuple(sorted(set(self.pytorch.hints.get((file, line), {}).values())))
-            lines.append(LineStats(file, line, function, source, **counts, replaceable=layers))
-        warnings = dict.fromkeys(warnings + self.warnings + self.pytorch.warnings)
-        return Report(lines, gpu_ns_without_line, list(warnings), sources)
+    def identify(self, frame: FrameType, module_and_outer: tuple[Any, int]) -> int:
+        return self.layers.identify(*module_and_outer, frame)
+
+    def model_changed(self, frame: FrameType) -> None:
+        native.forget_modules(self.tracer)
+
+    def layer_returned(self, frame: FrameType, number: int) -> None:
+        """For an outermost one."""
+        if not self.layers.by_number[number].is_model or not _has_returned(frame):
+            return
+        self._mark_data_lines(frame)
+        steps = self.steps
+        # Without a first or last step to keep to, the first update corrects the count in time.
+        has_bounds = steps.skip > 0 or steps.limit is not None
+        if has_bounds and (steps.source, steps.ended) == (Source.MODEL, 0):
+            steps.expect(Source.OPTIMISER if pytorch.has_optimiser() else Source.MODEL)
+        self._end_step(Source.MODEL, number)
+
+    def batch_wanted(self, frame: FrameType) -> None:
+        self.clues.workers = pytorch.loader_workers(frame.f_locals["self"])
+        self.clues.data_lines.add(native.current_line(self.tracer))
+
+    def backward_began(self, frame: FrameType) -> None:
+        if not pytorch.is_compiling():
+            outputs = frame.f_locals[frame.f_code.co_varnames[0]]
+            self._passes[frame] = backward.follow_pass(self.tracer, outputs, self.warnings)
+
+    def backward_ended(self, frame: FrameType) -> None:
+        if (end := self._passes.pop(frame, None)) is not None:
+            end()
+
+    def optimiser_built(self, frame: FrameType) -> None:
+        self.steps.expect(Source.OPTIMISER)
+
+    def update_began(self, frame: FrameType) -> None:
+        optimiser, closure = pytorch.update_arguments(frame.f_locals)
+        if not self._updates:  # one may call another
+            self._updates[frame] = id(optimiser)
+        if closure is not None:
+            self._closures.add(pytorch.code_of(closure))
+        if pytorch.could_be_fused(optimiser) and not is_compiled(frame.f_code):
+            self.clues.unfused = type(optimiser).__name__, native.current_line(self.tracer)
+
+    def update_ended(self, frame: FrameType) -> None:
+        if (optimiser := self._updates.pop(frame, None)) is not None and _has_returned(frame):
+            self._end_step(Source.OPTIMISER, optimiser)
+
+    def _end_step(self, source: Source, who: int) -> None:
+        self.steps.end(source, who)
+        if self.steps.is_over:
+            self._after_last_step()
+
+    def _mark_data_lines(self, frame: FrameType | None) -> None:
+        while frame is not None:
+            code, line = frame.f_code, frame.f_lineno
+            if (code.co_filename, line) not in self._model_lines:
+                self._model_lines.add((code.co_filename, line))
+                file = file_of(code)
+                for number in loops.data_lines("".join(self.texts.get(file, ())), line):
+                    native.mark_data_line(self.tracer, file, number, code.co_qualname)
+                    self.clues.data_lines.add((file, number))
+            frame = frame.f_back

@@ -19,6 +19,8 @@ from ridgeline._profiler.observer import Observer
 from ridgeline._profiler.records import LineStats
 from ridgeline._profiler.report import Report
 from ridgeline._profiler.scope import Scope, file_of
+from ridgeline._profiler.steps import Source
+from ridgeline._profiler.summary import summarise
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,14 +56,20 @@ os.register_at_fork(after_in_child=_forget_parent)
 
 
 class LineProfile:
-    """Host, GPU and backward time per source line. Also a context manager and a decorator.
+    """Host, GPU and backward time per line, layer and step. Also a context manager and a decorator.
 
     It follows your own files, and charges installed packages to the line that calls them.
     `include` adds modules or their names, files, folders, functions and classes.
+
+    It leaves out the first `skip` steps, and stops after `steps` more. Once an optimiser has been
+    built, a step ends with its `step`. Otherwise it ends when the outermost model returns.
     """
 
-    def __init__(self, include: object = None) -> None:
-        self._observer = Observer(Scope(include))
+    def __init__(self, include: object = None, *, skip: int = 0, steps: int | None = None) -> None:
+        self._observer = Observer(Scope(include), skip, steps, self._end_steps)
+        self._after_last_step: Callable[[], None] = lambda: None
+        self._is_wanted = False
+        """From `enable` to `disable`, even once the steps are over."""
         self._sections = 0
         self._outlasts_sections = False
 
@@ -73,10 +81,20 @@ class LineProfile:
         """Stops, without waiting for the GPU. A second call does nothing."""
         self._switch_off(_callers_frame())
 
+    def step(self) -> None:
+        """Ends a step. From the first call on, nothing else does."""
+        with _lock:
+            steps = self._observer.steps
+            steps.end(Source.USER)
+            if steps.is_over:
+                self._end_steps()
+            elif self._is_wanted and self not in _enabled:  # a model's calls had used them up
+                self._switch_on(None)
+
     def __enter__(self) -> Self:
         with _lock:
             if self._sections == 0:
-                self._outlasts_sections = self in _enabled
+                self._outlasts_sections = self._is_wanted
             self.enable()
             self._sections += 1
         return self
@@ -120,14 +138,14 @@ class LineProfile:
 
     def report(self) -> Report:
         """Waits for the GPU. This and all that reads raise `RuntimeError` while it is enabled."""
-        return self._observer.report()
+        return summarise(self._observer)
 
     def stats(self) -> list[LineStats]:
         """The lines that ran, by file and then by number."""
         return self.report().lines
 
     def dump_string(self) -> str:
-        """The source with its figures, then the hottest lines. Empty if nothing ran."""
+        """The findings, the layers, the source and the hottest lines. Empty if nothing ran."""
         return self.report().dump_string()
 
     def dump(self) -> None:
@@ -141,14 +159,22 @@ class LineProfile:
         """Returns the path, as `save_json` does."""
         return self.report().save_html(path)
 
+    def _end_steps(self) -> None:
+        with _lock:
+            self._stop(None)
+        self._after_last_step()
+
     def _switch_on(self, caller: FrameType | None) -> None:
         observer = self._observer
         with _lock:
+            self._is_wanted = True
+            if observer.steps.is_over:
+                return
             if self in _enabled:
                 hooks.join_thread()
                 return
             joins = caller is not None and _does_more(caller)
-            observer.pytorch.look_for_autograd()
+            observer.look_for_pytorch()
             native.enable(observer.tracer, observer, cupti_paths())
             _enabled.append(self)
             try:
@@ -160,19 +186,23 @@ class LineProfile:
                 native.join(observer.tracer, caller)
 
     def _switch_off(self, caller: FrameType | None) -> None:
-        observer = self._observer
         with _lock:
-            if self not in _enabled:
-                return
-            if hooks.was_displaced():
-                native.lose_thread(observer.tracer)
-                observer.warnings.append(
-                    "Lines are missing: a debugger or an overflow of the stack ended the tracing"
-                )
-            observer.pytorch.stop()
-            _enabled.remove(self)
-            if caller is not None and not _does_more(caller):
-                observer.hidden.add((file_of(caller.f_code), caller.f_lineno))
-            if not _enabled:
-                hooks.remove()
-            native.disable(observer.tracer)
+            self._is_wanted = False
+            self._stop(caller)
+
+    def _stop(self, caller: FrameType | None) -> None:
+        observer = self._observer
+        if self not in _enabled:
+            return
+        if hooks.was_displaced():
+            native.lose_thread(observer.tracer)
+            observer.warnings.append(
+                "Lines are missing: a debugger or an overflow of the stack ended the tracing"
+            )
+        observer.stop()
+        _enabled.remove(self)
+        if caller is not None and not _does_more(caller):
+            observer.hidden.add((file_of(caller.f_code), caller.f_lineno))
+        if not _enabled:
+            hooks.remove()
+        native.disable(observer.tracer)

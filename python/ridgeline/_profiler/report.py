@@ -1,41 +1,66 @@
 """A finished profile, and the files that it is kept in."""
 
 import dataclasses
+import functools
 import json
 import os
+import types
+import typing
 from pathlib import Path
 from typing import Any
 
 from ridgeline._profiler import page, text
-from ridgeline._profiler.records import TIMES, LineStats, Measurements
+from ridgeline._profiler.records import Measurements
 
-_FORMAT, _VERSION = "ridgeline-profile", 1
+# Keys that are added with a default need no new version.
+FORMAT, _VERSION = "ridgeline-profile", 1
+
+
+def ranked_path(path: str | os.PathLike[str]) -> Path:
+    """With the rank in its name, in a job of several processes."""
+    path, rank = Path(path), os.environ.get("RANK", "")
+    if rank.isdecimal() and os.environ.get("WORLD_SIZE", "1") != "1":
+        return path.with_stem(f"{path.stem}.rank{rank}")
+    return path
 
 
 def _write(path: str | os.PathLike[str], content: str) -> Path:
-    path, rank = Path(path), os.environ.get("RANK", "")
-    if rank.isdecimal() and os.environ.get("WORLD_SIZE", "1") != "1":
-        path = path.with_stem(f"{path.stem}.rank{rank}")
+    path = ranked_path(path)
     path.write_text(content, encoding="utf-8")
     return path
 
 
 def _checked(value: Any, kind: type, name: str) -> Any:
-    if type(value) is not kind:
+    if type(value) is not kind and (kind, type(value)) != (float, int):
         raise TypeError(f"{name} is {value!r:.40}, which is no {kind.__name__}")
     return value
 
 
-def _strings(values: Any, name: str) -> list[str]:
-    return [_checked(value, str, name) for value in _checked(values, list, name)]
+@functools.cache
+def _fields_of(kind: Any) -> list[tuple[str, Any, bool]]:
+    """Each one's name and type, and whether it is required."""
+    missing = dataclasses.MISSING
+    return [
+        (field.name, field.type, field.default is missing and field.default_factory is missing)
+        for field in dataclasses.fields(kind)
+    ]
 
 
-def _line_from(stored: dict[str, Any]) -> LineStats:
-    return LineStats(
-        **{name: _checked(stored[name], str, name) for name in ("file", "function", "source")},
-        **{name: _checked(stored[name], int, name) for name in ("line", "hits", *TIMES)},
-        replaceable=tuple(_strings(stored["replaceable"], "replaceable")),
-    )
+def _parsed(value: Any, kind: Any, name: str) -> Any:
+    """JSON's value as the annotated type."""
+    outer, inner = typing.get_origin(kind), typing.get_args(kind)
+    if outer is types.UnionType:
+        return None if value is None else _parsed(value, inner[0], name)
+    if outer in (list, tuple):
+        return outer(_parsed(each, inner[0], name) for each in _checked(value, list, name))
+    if outer is dict:
+        items = _checked(value, dict, name).items()
+        return {inner[0](key): _parsed(each, inner[1], name) for key, each in items}
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        return _checked(value, kind, name)
+    stored = _checked(value, dict, name)
+    fields = ((key, each) for key, each, required in _fields_of(kind) if required or key in stored)
+    return kind(**{key: _parsed(stored[key], each, key) for key, each in fields})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +68,14 @@ class Report(Measurements):
     """From `LineProfile.report()` or `Report.load()`."""
 
     def dump_string(self) -> str:
-        """The source with its figures, then the hottest lines. Empty if nothing ran."""
-        return text.everything(self) if self.lines or self.gpu_ns_without_line else ""
+        """The findings, the layers, the source and the hottest lines. Empty if nothing ran."""
+        ran = self.lines or self.layers or self.gpu_ns_without_line
+        return text.render(self, with_source=True) if ran else ""
 
     def save_json(self, path: str | os.PathLike[str]) -> Path:
         """Returns the path, which has the rank in its name in a job of several processes."""
-        document = {"format": _FORMAT, "version": _VERSION, **dataclasses.asdict(self)}
-        return _write(path, json.dumps(document, indent=1) + "\n")
+        document = {"format": FORMAT, "version": _VERSION, **vars(self)}
+        return _write(path, json.dumps(document, indent=1, default=vars) + "\n")
 
     def save_html(self, path: str | os.PathLike[str]) -> Path:
         """Returns the path, as `save_json` does."""
@@ -60,19 +86,11 @@ class Report(Measurements):
         """Reads what `save_json` wrote, in this release or an earlier one."""
         try:
             document = _checked(json.loads(Path(path).read_bytes()), dict, "the document")
-            if document.get("format") != _FORMAT:
-                raise ValueError(f'its "format" is not "{_FORMAT}"')
+            if document.get("format") != FORMAT:
+                raise ValueError(f'its "format" is not "{FORMAT}"')
             if document["version"] != _VERSION:
                 raise ValueError(f"version {document['version']!r} needs a newer Ridgeline")
-            return cls(
-                [_line_from(line) for line in _checked(document["lines"], list, "lines")],
-                _checked(document["gpu_ns_without_line"], int, "gpu_ns_without_line"),
-                _strings(document["warnings"], "warnings"),
-                {
-                    file: {int(number): _checked(s, str, "a source") for number, s in shown.items()}
-                    for file, shown in document["sources"].items()
-                },
-            )
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            return _parsed(document, cls, "the document")
+        except (KeyError, RecursionError, TypeError, ValueError) as error:
             problem = f"{error} is missing" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} cannot be read as a profile: {problem}") from None

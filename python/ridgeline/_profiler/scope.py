@@ -31,9 +31,9 @@ def _is_installed(file: str) -> bool:
     return any(map(_resolved(file).is_relative_to, _NOT_THE_USERS))
 
 
-def _is_compiled(code: CodeType, module: str) -> bool:
+def is_compiled(code: CodeType) -> bool:
     """Dynamo gives the code that it generates the file and lines of the user's."""
-    if module.startswith("torch._inductor.runtime") or "torch_dynamo_resume_in" in code.co_name:
+    if "torch_dynamo_resume_in" in code.co_name:
         return True
     return code in getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", ())
 
@@ -85,7 +85,7 @@ class Scope:
 
     def follows(self, frame: FrameType, module: str) -> bool:
         code = frame.f_code
-        if _is_compiled(code, module):
+        if is_compiled(code) or module.startswith("torch._inductor.runtime"):
             return False
         if any(_within(module, other) for other in self._modules):
             return True

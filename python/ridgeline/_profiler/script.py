@@ -53,7 +53,7 @@ def _table(source: Any) -> str:
         line = lines.get(number)
         figures = ["", ""] if line is None else [str(line.count()), str(line.duration_ns())]
         rows.append([str(number), *figures, content])
-    heading, _, body = text.table(rows, 1).partition("\n")
+    heading, _, body = text.columns(rows, 1).partition("\n")
     return "\n".join([heading, "=" * len(heading), body])
 
 

@@ -1,12 +1,14 @@
-"""The report as plain text."""
+"""Reports as plain text."""
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-from ridgeline._profiler import records
-from ridgeline._profiler.records import LineStats, Measurements
+from ridgeline._profiler.records import Finding, Measurements
+from ridgeline._profiler.view import Row, Table, View, short_place, whole_run
 
-_HOTTEST = 15
+_LINES, _LAYERS, _KINDS, _OUTSIDE = 15, 12, 6, 5
+_WIDTH = 100
 
 
 def printable(text: str) -> str:
@@ -19,7 +21,7 @@ def show(text: str, out: TextIO) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=out, flush=True)
 
 
-def table(rows: Sequence[Sequence[str]], left_aligned: int) -> str:
+def columns(rows: Sequence[Sequence[str]], left_aligned: int) -> str:
     """The last `left_aligned` columns are text, and the others numbers."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -32,42 +34,62 @@ def table(rows: Sequence[Sequence[str]], left_aligned: int) -> str:
     )
 
 
-def _figures(line: LineStats | None, times: dict[str, str]) -> list[str]:
-    if line is None:
-        return [""] * (1 + len(times))
-    return [str(line.hits), *(records.milliseconds(getattr(line, name)) for name in times)]
+def _detail(row: Row) -> str:
+    return f"{row.detail}  <- {row.hint}" if row.hint else row.detail
 
 
-def _hinted(source: str, line: LineStats | None) -> str:
-    return f"{source}  <- {records.hint(line)}" if line and line.replaceable else source
+def table(shown: Table) -> str:
+    """Empty if it has no rows."""
+    rows = [[*shown.figures, shown.label, shown.detail]] + [
+        [*(cell.text for cell in row.figures), "  " * row.depth + row.label, _detail(row)]
+        for row in shown.rows
+    ]
+    return f"{printable(shown.title)}\n{columns(rows, 2)}" if shown.rows else ""
 
 
-def notes(report: Measurements) -> list[str]:
-    if not report.gpu_ns_without_line:
-        return report.warnings
-    homeless = records.milliseconds(report.gpu_ns_without_line)
-    return [f"GPU time without a line: {homeless} ms", *report.warnings]
+def _listing(shown: Table) -> str:
+    rows = [[shown.label, *shown.figures, shown.detail]] + [
+        [row.label, *(cell.text for cell in row.figures), _detail(row)] for row in shown.rows
+    ]
+    return f"{printable(shown.title)}\n{columns(rows, 1)}"
 
 
-def hottest(report: Measurements) -> str:
-    parts = [printable(note) for note in notes(report)]
-    if report.lines:
-        times = records.times_in_use(report.lines)
-        ranked = sorted(report.lines, key=records.heat_among(report.lines), reverse=True)
-        rows = [["Hits", *times.values(), "Line", "Source"]] + [
-            [*_figures(line, times), records.place(line), _hinted(line.source.strip(), line)]
-            for line in ranked[:_HOTTEST]
+def paragraphs(parts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _finding(finding: Finding) -> str:
+    place = short_place(finding.file, finding.line)
+    words = printable(f"{place}: {finding.text}" if place else finding.text)
+    share = f"{finding.share:5.0%}  "
+    wrapper = textwrap.TextWrapper(_WIDTH, share, " " * len(share), break_on_hyphens=False)
+    return wrapper.fill(words)
+
+
+def _opening(view: View) -> list[str]:
+    if not (headline := view.headline()):
+        return []
+    parts = ", ".join(f"{printable(name)} {share:.0%}" for name, _, share in view.parts())
+    found = "\n".join(map(_finding, view.report.findings))
+    return [
+        f"Findings, as shares of a step\n{found}"
+        if found
+        else textwrap.fill(printable(view.verdict()), _WIDTH),
+        f"{textwrap.fill(' '.join(headline), _WIDTH)}\nIts parts: {parts}",
+    ]
+
+
+def render(report: Measurements, with_source: bool = False) -> str:
+    view, totals = View(report), View(report, whole_run(report))
+    listings = totals.listings(report.lines) if with_source else ()
+    tables = view.layers(_LAYERS), view.kinds(_KINDS)
+    body = paragraphs(
+        [
+            *_opening(view),
+            *map(table, tables),
+            *map(_listing, listings),
+            table(view.hottest(_LINES)),
+            table(view.outside(_OUTSIDE)),
         ]
-        parts.insert(0, f"Hottest lines, in ms\n{table(rows, 2)}")
-    return "\n".join(parts)
-
-
-def everything(report: Measurements) -> str:
-    times = records.times_in_use(report.lines)
-    parts = []
-    for file, listing in records.listings(report.lines, report.sources):
-        rows = [["Line", "Hits", *times.values(), "Source"]]
-        for number, source, line in (row or ("...", "", None) for row in listing):
-            rows.append([str(number), *_figures(line, times), _hinted(source, line)])
-        parts.append(f"{printable(file)}, in ms\n{table(rows, 1)}")
-    return "\n\n".join([*parts, hottest(report)])
+    )
+    return "\n".join(filter(None, [body, *map(printable, view.notes())]))

@@ -88,7 +88,7 @@ def _shard_names(index: Path) -> list[str]:
         names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if all(Path(name).name == name for name in names):
             return names
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         pass
     raise ValueError(f"{index}: this must be JSON whose weight_map names files in its folder")
 
@@ -111,5 +111,5 @@ def _read_file(path: Path) -> dict[str, Tensor]:
     try:
         aliases = json.loads(metadata.get(_ALIASES_KEY, "{}"))
         return {alias: tensors[name] for alias, name in aliases.items()} | tensors
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise ValueError(f"{path}: {_ALIASES_KEY} must map names to tensors in the file") from None

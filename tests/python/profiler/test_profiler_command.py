@@ -1,6 +1,9 @@
 """`ridgeline profile` and `%%ridgeline`."""
 
+import os
+import re
 import signal
+import sys
 
 import pytest
 
@@ -87,6 +90,11 @@ def test_it_waits_for_threads_and_children_stay_quiet(tmp_path):
         (["missing.py"], "there is no file missing.py"),
         (["--json", "missing/p.json", "script.py"], "--json: must name a file"),
         (["--include", "no_such_thing", "script.py"], "is no package, file or folder"),
+        (["--html", "script.py", "config.yaml"], "script.py exists, and is no HTML report"),
+        (["--json", "script.py", "script.py"], "script.py exists, and is no JSON report"),
+        (["--json", "p", "--html", "p", "script.py"], "name the same file"),
+        (["before.json", "after.json"], "`ridgeline compare BEFORE.json AFTER.json`"),
+        (["--steps", "0", "script.py"], "steps must be at least 1"),
     ],
 )
 def test_it_refuses_before_it_runs(tmp_path, arguments, message):
@@ -94,6 +102,7 @@ def test_it_refuses_before_it_runs(tmp_path, arguments, message):
     done = python(*PROFILE, *arguments, cwd=tmp_path, check=False)
     assert (done.returncode, done.stdout) == (2, "")
     assert message in done.stderr
+    assert (tmp_path / "script.py").read_text() == "print('ran')"
 
 
 def test_each_rank_writes_its_own_file(tmp_path):
@@ -126,3 +135,95 @@ def test_the_cell_magic(tmp_path):
         "kept = double(3)": 3,
         "eval('kept + 1')": 4,
     }
+
+
+# It stands in for PyTorch, whose import would take most of each test's time.
+OPTIMISER = """\
+    class Optimizer:
+        @staticmethod
+        def profile_hook_step():
+            def wrapper(*args, **kwargs):
+                pass
+            return wrapper
+    Optimizer.step = Optimizer.profile_hook_step()
+    """
+
+
+@pytest.mark.parametrize(
+    ("start", "guard", "cleans_up"),
+    [
+        ("loop()", "Exception", True),
+        ("loop()", "BaseException", False),
+        ("thread.start(); thread.join()", "Exception", False),
+    ],
+)
+def test_it_ends_the_program_after_the_last_step(tmp_path, start, guard, cleans_up):
+    write(tmp_path / "torch/optim/optimizer.py", OPTIMISER)
+    write(tmp_path / "torch/__init__.py", "")
+    script = f"""\
+        import threading
+        from torch.optim.optimizer import Optimizer
+        def loop():
+            for number in range(100):
+                print(number)
+                try:
+                    optimiser.step()
+                except {guard}:
+                    pass
+        optimiser, thread = Optimizer(), threading.Thread(target=loop)
+        try:
+            {start}
+        finally:
+            print("cleaned up")
+        """
+    write(tmp_path / "train.py", script)
+    options = ("--skip", "2", "--steps", "3", "--json", "p.json")
+    done = python(*PROFILE, *options, "train.py", cwd=tmp_path)
+    assert done.stdout.startswith("0\n1\n2\n3\n4\n" + "cleaned up\n" * cleans_up + "The run")
+    assert (done.stderr, Report.load(tmp_path / "p.json").steps) == ("", 3)
+    assert lines_in(tmp_path / "p.json")["print(number)"].hits == 3
+
+
+def test_imports_come_last(tmp_path):
+    write(tmp_path / "heavy.py", "import time; time.sleep(0.2)\n")
+    write(tmp_path / "script.py", "import heavy\ntotal = sum(range(9))\n")
+    title, _, first, *_ = python(*PROFILE, "script.py", cwd=tmp_path).stdout.splitlines()
+    assert re.fullmatch(r"Hottest lines, in ms, of [\d.]+ m?s in all", title)
+    assert first.endswith("total = sum(range(9))")
+
+
+def test_a_command_on_the_path(tmp_path):
+    for name, text in {
+        "tool": f"#!{sys.executable}\nimport sys\nprint(sys.argv[1:])\n",
+        "shell-tool": "#!/bin/sh\necho ran\n",
+    }.items():
+        write(tmp_path / "bin" / name, text).chmod(0o755)
+    path = {"PATH": str(tmp_path / "bin")}
+    shown = python(*PROFILE, "tool", "--json", cwd=tmp_path, **path).stdout
+    assert shown.startswith("['--json']\nHottest lines")
+    assert "tool:3" in shown
+    refused = python(*PROFILE, "shell-tool", cwd=tmp_path, check=False, **path)
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert "is not a Python script" in refused.stderr
+
+
+def test_it_replaces_its_own_reports_and_empty_files(tmp_path):
+    write(tmp_path / "script.py", "ran = True\n")
+    write(tmp_path / "p.html", "")
+    for _ in range(2):
+        python(*PROFILE, "--json", "p.json", "--html", "p.html", "script.py", cwd=tmp_path)
+    python(*PROFILE, "--json", os.devnull, "script.py", cwd=tmp_path)
+    assert "ran = True" in lines_in(tmp_path / "p.json")
+
+
+@pytest.mark.parametrize("action", ["os.rmdir('out')", "open('out/p.json', 'w').write('mine')"])
+def test_a_report_that_cannot_be_written_is_saved_elsewhere(tmp_path, action):
+    (tmp_path / "out").mkdir()
+    write(tmp_path / "script.py", f"import os\n{action}\n")
+    options = ("--json", "out/p.json", "--html", "p.html", "script.py")
+    done = python(*PROFILE, *options, cwd=tmp_path, check=False, TMPDIR=str(tmp_path))
+    assert done.returncode == 1
+    assert "--json could not be written" in done.stderr
+    assert action in lines_in(done.stderr.split()[-1])
+    assert (tmp_path / "p.html").exists()
+    assert [path.read_text() for path in tmp_path.glob("out/*")] == ["mine"] * ("mine" in action)

@@ -1,5 +1,6 @@
 """GPU time. The cases that involve torch.profiler get their own process, since it keeps CUPTI."""
 
+import gc
 import json
 import threading
 
@@ -167,3 +168,52 @@ def test_enabling_does_not_start_cuda_so_children_can(tmp_path):
             print(os.waitstatus_to_exitcode(os.wait()[1]))
         """
     assert python(write(tmp_path / "script.py", script)).stdout == "3\n"
+
+
+def test_waiting_and_only_that_is_counted_as_such(x):
+    event, host = torch.cuda.Event(), x.cpu()
+    with LineProfile() as profile:
+        for wait in range(5):
+            spin()
+            event.record()
+            if wait == 0:
+                x[0].item()
+            elif wait == 1:
+                x.cpu()
+            elif wait == 2:
+                host.cuda()
+            elif wait == 3:
+                event.synchronize()
+            else:
+                torch.cuda.synchronize()
+    waits = [line for line in profile.stats() if line.wait_ns]
+    assert len(waits) == 5
+    assert all(25 * MS < line.wait_ns <= line.self_ns for line in waits)
+
+
+def test_peak_memory_by_line_leaves_pytorchs_own_peak_alone(x):
+    def temporary():
+        torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+
+    class Hungry(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.sum())
+
+        @staticmethod
+        def backward(ctx, grad):
+            torch.empty(128 << 20, dtype=torch.uint8, device="cuda")
+
+    torch.empty(512 << 20, dtype=torch.uint8, device="cuda")
+    gc.collect()
+    base, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+    with LineProfile() as profile:
+        temporary()
+        kept = torch.empty(16 << 20, dtype=torch.uint8, device="cuda")
+        loss = Hungry.apply(x.requires_grad_())
+        loss.backward()
+    megabytes = {
+        start: round((row(profile, start).peak_bytes - base) / 2**20)
+        for start in ("temporary()", "kept =", "loss =", "loss.backward")
+    }
+    assert megabytes == {"temporary()": 64, "kept =": 16, "loss =": 16, "loss.backward": 144}
+    assert torch.cuda.max_memory_allocated() == peak > len(kept)
+    assert_complete(profile)

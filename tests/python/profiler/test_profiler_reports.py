@@ -1,5 +1,6 @@
 """The text, the JSON and the page."""
 
+import dataclasses
 import json
 import re
 import shutil
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from profiles import line_at, steady_report
 from ridgeline.profiler import LineProfile, LineStats, Report
 
 SAMPLE = Path(__file__).parents[1] / "samples/profile-1.json"
@@ -50,7 +52,8 @@ def test_the_text(report):
 def test_json_keeps_everything(report, tmp_path):
     assert Report.load(report.save_json(tmp_path / "made.json")) == report
     with LineProfile() as profile:
-        sorted(range(9))
+        for _ in range(3):
+            profile.step()
     assert Report.load(profile.save_json(str(tmp_path / "run.json"))) == profile.report()
 
 
@@ -75,11 +78,30 @@ def test_version_1_opens():
     assert report.sources == {"/app/model.py": {1: "def forward(x):", 2: "    return norm(x)"}}
 
 
+def test_version_1_with_steps_opens():
+    lines = [line_at(1, "import torch", 900), line_at(5, "x = load()", 80)]
+    assert Report.load(SAMPLE.with_stem("profile-1-steps")) == steady_report(10, lines)
+
+
+def test_a_page_stays_small_however_much_ran(tmp_path):
+    lines = [line_at(7 * n, f"x{n} = {'<' * 9}{'y' * 90}", n) for n in range(1, 20_000)]
+    report = steady_report(10, lines)
+    layer = report.layers[-1]
+    report.layers.extend(dataclasses.replace(layer, name=f"block.{n}") for n in range(5000))
+    report.sources["/app/train.py"] = dict.fromkeys(range(140_000), "z" * 900)
+    page = report.save_html(tmp_path / "page.html").read_text()
+    assert len(page.encode()) < 2_000_000
+    assert "x19999" in page
+    assert "19,599 colder lines" in page
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
         (lambda text: text[:40], "cannot be read as a profile"),
         (lambda text: "[]", "is no dict"),
+        (lambda text: "[" * 100_000, "cannot be read as a profile"),
+        (lambda text: text.replace('"lines"', '"layers": [7], "lines"'), "layers is 7"),
         (lambda text: text.replace("ridgeline-profile", "other"), "format"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "newer Ridgeline"),
         (lambda text: text.replace('"hits": 3', '"hits": "<b>"'), "hits is '<b>'"),
@@ -142,4 +164,22 @@ def test_the_page_in_a_browser(report, tmp_path, browser):
     assert [note.text for note in select(".note")][-1] == "a <warning>"
     assert not select("img, b")
     assert browser.execute_script("return performance.getEntriesByType('resource')") == []
+
+    steps = steady_report(10, [line_at(5, "x = load()", 80)])
+    browser.get(steps.save_html(tmp_path / "steps.html").as_uri())
+    data, forward = (piece.size["width"] for piece in select(".bar span"))
+    assert forward / data == pytest.approx(3, rel=0.02)
+    assert select("#findings li")[0].text == "25%\nThe loop waits <for> data. train.py:5"
+    select("#findings a")[0].click()
+    assert "x = load()" in select("tr:target")[0].text
+
+    def tree():
+        return [cell.text for cell in select("#layers td:first-child") if cell.is_displayed()]
+
+    assert tree() == ["Net", "stem", "block", "act", "norm"]
+    select("#layers th button")[2].click()
+    assert tree() == ["Net", "block", "norm", "act", "stem"]
+    select("#layers td button")[1].click()
+    assert tree() == ["Net", "block", "stem"]
+    assert not select("i")
     assert browser.get_log("browser") == []

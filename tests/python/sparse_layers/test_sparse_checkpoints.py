@@ -227,6 +227,7 @@ def test_an_inconsistent_file_is_refused(saved, change, cause):
     [
         ({"ridgeline_format_version": "2"}, "format version is 2.*Upgrade"),
         ({"ridgeline_aliases": "[1"}, "must map names"),
+        ({"ridgeline_aliases": "[" * 100_000}, "must map names"),
         ({"ridgeline_aliases": '{"a": "b"}'}, "must map names"),
     ],
 )
