@@ -19,7 +19,8 @@ function(use_python binding)
   target_compile_definitions(${binding} PRIVATE Py_LIMITED_API=0x030b0000)
 endfunction()
 
-add_binding(ridgeline_profiler python/allocator.cpp python/profiler.cpp python/tracer.cpp)
+add_binding(ridgeline_profiler python/allocator.cpp python/graph.cpp python/profiler.cpp
+  python/tracer.cpp)
 use_python(ridgeline_profiler)
 target_include_directories(ridgeline_profiler PRIVATE ${PROJECT_SOURCE_DIR}/src)
 

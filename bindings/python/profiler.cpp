@@ -2,20 +2,17 @@
 // few slots. Only `ridgeline._profiler` calls it, so arguments are not counted.
 #include <dlfcn.h>
 
-#include <map>
-
 #include "allocator.h"
+#include "graph.h"
 #include "profiler/layer_hooks.h"
 #include "tracer.h"
 
 namespace ridgeline::python {
 namespace {
 
-using profiler::BackwardPass;
 using profiler::Period;
 using profiler::Place;
 using profiler::Timeline;
-using SharedTracer = std::shared_ptr<Tracer>;
 
 struct State {
   std::vector<SharedTracer> enabled;
@@ -261,52 +258,6 @@ Ref count_nodes(PyObject* /*module*/, Arguments /*args*/) {
     state().next_node = symbol<std::uint64_t()>(torch, "_ZN2at15sequence_number4peekEv");
   }
   return Ref(PyBool_FromLong(state().next_node != nullptr));
-}
-
-struct RunningPass {
-  SharedTracer tracer;
-  std::shared_ptr<BackwardPass> pass;
-};
-
-struct NodeHook {
-  SharedTracer tracer;
-  std::weak_ptr<BackwardPass> pass;
-  Place place;
-};
-
-Ref reach_node(PyObject* self, Arguments /*gradients*/) {
-  const auto& hook = unbox<NodeHook>(self);
-  const auto pass = hook.pass.lock();
-  Timeline* timeline = hook.tracer->recorder().timeline();
-  if (pass != nullptr && timeline != nullptr) pass->reach(*timeline, hook.place);
-  return none();
-}
-
-// Takes the numbers of a graph's nodes. Returns the pass, and a pre-hook for each node.
-Ref begin_backward(PyObject* /*module*/, Arguments args) {
-  static PyMethodDef hook_function = function<reach_node>("reach_node");
-  const auto& tracer = unbox<SharedTracer>(args[0]);
-  Timeline* timeline = tracer->recorder().timeline();
-  const auto pass = timeline == nullptr ? nullptr : std::make_shared<BackwardPass>(*timeline);
-  const auto nodes =
-      to_vector(args[1], [](PyObject* number) -> std::uint64_t { return to_integer(number); });
-
-  std::map<Place, Ref> by_place;
-  const Ref hooks = from_vector(tracer->origins_of(nodes), [&](Place place) {
-    Ref& hook = by_place[place];
-    if (hook.get() == nullptr) {
-      hook = Ref(PyCFunction_New(&hook_function, box(NodeHook{tracer, pass, place}).get()));
-    }
-    return hook;
-  });
-  return Ref(Py_BuildValue("OO", box(RunningPass{tracer, pass}).get(), hooks.get()));
-}
-
-Ref end_backward(PyObject* /*module*/, Arguments args) {
-  const auto [tracer, pass] = std::move(unbox<RunningPass>(args[0]));
-  Timeline* timeline = pass == nullptr ? nullptr : tracer->recorder().timeline();
-  if (timeline != nullptr) pass->end(*timeline);
-  return none();
 }
 
 }  // namespace

@@ -96,4 +96,6 @@ class Tracer {
   std::set<profiler::Site> data_sites_;
 };
 
+using SharedTracer = std::shared_ptr<Tracer>;
+
 }  // namespace ridgeline::python

@@ -224,7 +224,8 @@ TEST(Profiler, ALineHasItsWaitsAndThePeakOfThoseInside) {
   one_span();
   profile.disable();
   std::vector<std::pair<std::int64_t, std::int64_t>> found;
-  for (const LineStats& line : profile.stats().lines) found.emplace_back(line.wait_ns, line.peak_bytes);
+  for (const LineStats& line : profile.stats().lines)
+    found.emplace_back(line.wait_ns, line.peak_bytes);
   EXPECT_EQ(found, (decltype(found){{0, 0}, {0, 30}, {7, 30}}));
 }
 

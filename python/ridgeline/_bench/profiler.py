@@ -80,6 +80,16 @@ class _Training:
     def ours(self) -> LineProfile:
         return LineProfile(["torchvision", Trainer])
 
+    def without_and_with_ms(self) -> tuple[float, float]:
+        """By turns, since a host's speed drifts. Reading a profile lets go of CUPTI."""
+        profile, plain, profiled = self.ours(), [], []
+        for _ in range(_ROUNDS):
+            plain.append(self.step_ms(3))
+            with profile:
+                profiled.append(self.step_ms(3))
+            profile.report()
+        return statistics.median(plain), statistics.median(profiled)
+
     def memory_mb(self) -> dict[str, float]:
         """What a first profile adds to the process, after some steps and ten times as many."""
         before, added = _resident_mb(), {}
@@ -115,9 +125,7 @@ def _measure_training(name: str, device: torch.device) -> Result:
 
     before = training.step_ms()
     memory_mb = training.memory_mb()
-    with training.ours():
-        profiled = training.step_ms()
-    after = training.step_ms()
+    between, profiled = training.without_and_with_ms()
     report, short_ms = training.report_after(training.steps)
     _, long_ms = training.report_after(10 * training.steps)
 
@@ -126,7 +134,7 @@ def _measure_training(name: str, device: torch.device) -> Result:
     with torch.profiler.profile(with_stack=True) as peer:
         timing.wall_seconds(lambda: training.run(training.steps), device)
     extras = {
-        "unprofiled µs, before / after": {"before": before * 1e3, "after": after * 1e3},
+        "unprofiled µs, before / between": {"before": before * 1e3, "between": between * 1e3},
         "report µs, short / long run": {"short": short_ms * 1e3, "long": long_ms * 1e3},
         "profile MB, short / long run": memory_mb,
     }

@@ -8,13 +8,15 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
-from ridgeline._profiler import backward, loops, pytorch
+from ridgeline._profiler import loops, pytorch
 from ridgeline._profiler.findings import Clues
 from ridgeline._profiler.layers import Layers
 from ridgeline._profiler.native import native
 from ridgeline._profiler.records import Place
 from ridgeline._profiler.scope import Scope, file_of, is_compiled
 from ridgeline._profiler.steps import Source, Steps
+
+_TOO_DEEP = "Some backward time is on the wrong lines: a graph was too deep to follow"
 
 
 def _has_returned(frame: FrameType) -> bool:
@@ -41,7 +43,7 @@ class Observer:
         self._functions: set[tuple[str, str]] = set()
         self._closures: set[CodeType | None] = set()
         self._model_lines: set[tuple[str, int]] = set()
-        self._passes: dict[FrameType, Callable[[], None]] = {}
+        self._passes: dict[FrameType, object] = {}
         self._updates: dict[FrameType, int] = {}
 
     def look_for_pytorch(self) -> None:
@@ -100,13 +102,18 @@ class Observer:
         self.clues.data_lines.add(native.current_line(self.tracer))
 
     def backward_began(self, frame: FrameType) -> None:
-        if not pytorch.is_compiling():
-            outputs = frame.f_locals[frame.f_code.co_varnames[0]]
-            self._passes[frame] = backward.follow_pass(self.tracer, outputs, self.warnings)
+        if pytorch.is_compiling():
+            return
+        nodes = pytorch.last_nodes(frame.f_locals[frame.f_code.co_varnames[0]])
+        self._passes[frame], complete = native.begin_backward(
+            self.tracer, nodes, pytorch.spare_tensor()
+        )
+        if not complete and _TOO_DEEP not in self.warnings:
+            self.warnings.append(_TOO_DEEP)
 
     def backward_ended(self, frame: FrameType) -> None:
-        if (end := self._passes.pop(frame, None)) is not None:
-            end()
+        if (run := self._passes.pop(frame, None)) is not None:
+            native.end_backward(run)
 
     def optimiser_built(self, frame: FrameType) -> None:
         self.steps.expect(Source.OPTIMISER)

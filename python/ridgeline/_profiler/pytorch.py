@@ -83,6 +83,16 @@ def hide_from_dynamo(functions: Iterable[Any]) -> None:
             frames.set_code_exec_strategy(function.__code__, skip)
 
 
+def last_nodes(outputs: Iterable[Any]) -> list[Any]:
+    """Of tensors, or of edges of the graph."""
+    return [out.grad_fn if hasattr(out, "grad_fn") else out.node for out in outputs]
+
+
+@functools.cache
+def spare_tensor() -> Any:
+    return sys.modules["torch"].Tensor()
+
+
 def follow_memory() -> bool:
     """Whether the lines will have their peaks. PyTorch may be only half imported."""
     cuda: Any = sys.modules.get("torch.cuda")

@@ -134,6 +134,20 @@ def test_a_failed_backward_pass_leaves_nothing_behind():
     assert_each_has_its_own(profile)
 
 
+def test_a_node_that_is_in_every_pass_does_not_collect_hooks():
+    def seconds():
+        start = time.perf_counter()
+        shared.sum().backward()
+        return time.perf_counter() - start
+
+    shared = torch.ones(2, requires_grad=True).neg()
+    before = min(seconds() for _ in range(50))
+    with LineProfile():
+        for _ in range(3000):
+            seconds()
+    assert min(seconds() for _ in range(50)) < 4 * before
+
+
 class Block(nn.Module):
     class Custom(nn.BatchNorm1d):
         def forward(self, x):
