@@ -19,7 +19,7 @@ from ridgeline._profiler.records import gpu_ns
 from ridgeline.profiler import LineProfile, Report
 
 _ITERATIONS, _LINES_AN_ITERATION = 100_000, 3
-_ROUNDS = 15
+_ROUNDS = 9
 _PEER = "torch.profiler"
 
 

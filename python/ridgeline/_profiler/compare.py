@@ -108,7 +108,7 @@ class Comparison:
         self._unit = self.views[0].unit
 
     def times_ns(self) -> list[float]:
-        # Ridgeline 0.1.0 kept no total.
+        # The first release kept no total.
         totals = (v.stats.time_ns or sum(s.self_ns for s in v.stats.lines) for v in self.views)
         return [total / steps for total, steps in zip(totals, self._steps, strict=True)]
 

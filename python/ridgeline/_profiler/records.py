@@ -118,7 +118,7 @@ class Measurements:
     findings: list[Finding] = dataclasses.field(default_factory=list)
     """The largest first."""
     steady: SteadyStats | None = None
-    """None in a file of Ridgeline 0.1.0."""
+    """None in a file of the first release."""
 
 
 def host_ns(record: LineStats | LayerStats) -> int:
