@@ -86,7 +86,8 @@ Ref add_hook_dict(const Ref& node, const Ref& hook, PyObject* spare_tensor) {
 
 Ref begin_backward(PyObject* /*module*/, Arguments args) {
   static PyMethodDef hook_function = function<reach_node>("reach_node");
-  // Nodes from this number on have not been in any pass.
+  // Nodes from this number on have not been in any pass. Each thread has its own numbers, so some
+  // below it are new too, and only take the slower way.
   static std::uint64_t first_unseen = 0;
 
   const auto& tracer = unbox<SharedTracer>(args[0]);

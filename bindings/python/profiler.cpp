@@ -235,9 +235,10 @@ Ref summary(PyObject* /*module*/, Arguments args) {
   const Ref layers = from_vector(found.layers, [](const profiler::Counts& counts) {
     return figures_of(counts, counts.wait_ns, counts.peak_bytes);
   });
-  return pack(lines, layers, from_integer(found.gpu_ns_without_line),
-              from_vector(found.times.gpu_ns, from_integer),
-              from_vector(found.times.idle_ns, from_integer), from_integer(found.times.wait_ns),
+  const Ref times =
+      pack(from_vector(found.times.gpu_ns, from_integer),
+           from_vector(found.times.idle_ns, from_integer), from_integer(found.times.wait_ns));
+  return pack(lines, layers, from_integer(found.gpu_ns_without_line), times,
               from_vector(found.warnings, from_string));
 }
 

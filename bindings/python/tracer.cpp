@@ -108,10 +108,14 @@ bool Tracer::leave(PyObject* code, PyObject* frame) {
 void Tracer::begin_layer(const void* owner, PyObject* module, Timeline::Entry entry) {
   Timeline* timeline = recorder_.timeline();
   if (timeline == nullptr) return;
-  // A data set's transforms are modules too, but no part of the model.
-  const bool counts = module != nullptr && timeline->phase() != Phase::data;
   const Place outer = timeline->innermost();
-  const Layer layer = counts ? layer_of(module, outer.layer) : kNoLayer;
+  Layer layer = kNoLayer;
+  // A data set's transforms are modules too. But a line that seems to load data may run a model.
+  const Timeline::Loading loading = timeline->loading();
+  if (module != nullptr && loading != Timeline::Loading::by_scope) {
+    const Module& known = identify(module, outer.layer);
+    if (known.is_model || loading == Timeline::Loading::no) layer = known.layer;
+  }
   if (entry != Timeline::Entry::resumption) callers_.insert({outer.site, layer});
   timeline = recorder_.timeline();  // the observer may have let another thread stop the profile
   if (timeline != nullptr) timeline->begin_layer(owner, layer, entry);
@@ -185,19 +189,22 @@ Site Tracer::site_of(Code& code, int line) {
   return site;
 }
 
-Layer Tracer::layer_of(PyObject* module, Layer outer) {
+const Tracer::Module& Tracer::identify(PyObject* module, Layer outer) {
   const auto known = modules_.find(module);
-  if (known != modules_.end() && refers_to(known->second.weak, module)) return known->second.layer;
+  if (known != modules_.end() && refers_to(known->second.weak, module)) return known->second;
 
   const Ref answer = tell("identify", nullptr, pack(module, from_integer(outer)).get());
-  const Layer layer = answer.get() == Py_None ? kNoLayer : to_integer(answer.get());
+  Module found{Ref(PyWeakref_NewRef(module, nullptr))};
+  if (answer.get() != Py_None) {
+    found.layer = to_integer(item(answer, 0));
+    found.is_model = is_true(item(answer, 1));
+  }
   // Some programs make new modules in every step.
   if (modules_.size() >= modules_at_next_sweep_) {
     std::erase_if(modules_, [](const auto& each) { return refers_to(each.second.weak, Py_None); });
     modules_at_next_sweep_ = 2 * modules_.size() + 1;
   }
-  modules_[module] = {Ref(PyWeakref_NewRef(module, nullptr)), layer};
-  return layer;
+  return modules_[module] = std::move(found);
 }
 
 // Other threads run meanwhile, and one of them may disable the profile.

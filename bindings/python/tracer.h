@@ -76,12 +76,13 @@ class Tracer {
   struct Module {
     Ref weak;
     profiler::Layer layer = profiler::kNoLayer;
+    bool is_model = false;
   };
 
   Code& find(PyObject* code, PyObject* frame);
   Code describe(PyObject* code, PyObject* frame);
   profiler::Site site_of(Code& code, int line);
-  profiler::Layer layer_of(PyObject* module, profiler::Layer outer);
+  const Module& identify(PyObject* module, profiler::Layer outer);
   Ref tell(const char* method, PyObject* frame, PyObject* argument = nullptr);
 
   profiler::Recorder recorder_;

@@ -81,7 +81,7 @@ void Timeline::begin_layer(const void* owner, Layer layer, Entry entry) {
     scopes_.push_back({owner, outer.layer, outer.phase, outer.stands_in});
     return;
   }
-  const bool is_counted = outer.layer == layer && outer.stands_in;
+  const bool is_counted = outer.layer == layer && (outer.stands_in || entry != Entry::call);
   layer_counts(layer).hits += entry != Entry::resumption && !is_counted;
   // Checkpointing runs layers again during the backward pass.
   const bool in_backward = outer.phase == Phase::backward || errand() != nullptr;
@@ -113,9 +113,11 @@ Place Timeline::innermost() {
   return top();
 }
 
-Phase Timeline::phase() {
+Timeline::Loading Timeline::loading() {
   const std::scoped_lock lock(mutex_);
-  return phase_;
+  if (phase_ != Phase::data) return Loading::no;
+  return scopes_.empty() || scopes_.back().phase != Phase::data ? Loading::by_line
+                                                                : Loading::by_scope;
 }
 
 void Timeline::discount(std::int64_t since) {

@@ -58,7 +58,9 @@ class RIDGELINE_API Timeline {
   Layer end_scope(const void* owner);
 
   Place innermost();
-  Phase phase();
+  enum class Loading : std::uint8_t { no, by_line, by_scope };
+  /// Whether the thread is loading data, and what says so.
+  Loading loading();
   /// Takes the profiler's own time, from `since` until now, out of all that is open.
   void discount(std::int64_t since);
 

@@ -3,9 +3,11 @@
 import argparse
 import atexit
 import contextlib
+import functools
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -14,6 +16,9 @@ from ridgeline._cli import program as programs
 from ridgeline._profiler import command
 from ridgeline._profiler.profile import LineProfile
 
+# After the last step, the program's threads and child processes may wait for word that never comes.
+_GRACE_SECONDS = 3
+
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
@@ -21,18 +26,24 @@ def _flush() -> None:
             stream.flush()
 
 
+def _leave(report: Callable[[], None]) -> NoReturn:
+    report()
+    for child in getattr(sys.modules.get("multiprocessing"), "active_children", list)():
+        child.terminate()
+    os._exit(0)
+
+
 class _Backstop:
     """Goes with a `SystemExit`, and ends the process if the program or a thread discards that."""
 
-    has_ended_program = False
+    script_is_over = False
 
     def __init__(self, report: Callable[[], None]) -> None:
         self._report = report
 
     def __del__(self) -> None:
-        if not self.has_ended_program:
-            self._report()
-            os._exit(0)
+        if not self.script_is_over:
+            _leave(self._report)
 
 
 def _exit_error(report: Callable[[], None]) -> SystemExit:
@@ -41,10 +52,12 @@ def _exit_error(report: Callable[[], None]) -> SystemExit:
     return error
 
 
-def _report_at_the_end(profile: LineProfile, options: argparse.Namespace) -> None:
+def _report_at_the_end(profile: LineProfile, options: argparse.Namespace) -> Callable[[], None]:
+    """Returns what makes the report sooner. It is made only once."""
     process = os.getpid()
     descriptor, encoding = os.dup(1), sys.stdout.encoding  # the program may close or replace it
 
+    @functools.cache
     def report() -> None:
         if os.getpid() != process:
             return
@@ -77,12 +90,14 @@ def _report_at_the_end(profile: LineProfile, options: argparse.Namespace) -> Non
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # it is how schedulers stop a job
         signal.signal(signal.SIGTERM, terminate)
         os.register_at_fork(after_in_child=restore_default)
+    return report
 
 
 def run(program: list[str], module: bool, **given: Any) -> None:
-    if program and not module and program[0].endswith(".json"):
+    name = next((each for each in program if each != "--"), "")
+    if not module and name.endswith(".json"):
         raise UsageError(
-            f"{program[0]} is no program. To compare two profiles, use"
+            f"{name} is no program. To compare two profiles, use"
             " `ridgeline compare BEFORE.json AFTER.json`"
         )
     options = argparse.Namespace(**given)
@@ -93,9 +108,14 @@ def run(program: list[str], module: bool, **given: Any) -> None:
     except ValueError as error:
         raise UsageError(error) from None
 
-    _report_at_the_end(profile, options)
+    report = _report_at_the_end(profile, options)
     profile._switch_on(None)
     try:
         programs.execute(start)
     finally:
-        _Backstop.has_ended_program = True
+        _Backstop.script_is_over = True
+        if profile._observer.steps.is_over:
+            report()
+            timer = threading.Timer(_GRACE_SECONDS, _leave, [report])
+            timer.daemon = True
+            timer.start()

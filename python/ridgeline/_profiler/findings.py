@@ -17,8 +17,8 @@ class Clues:
     data_lines: set[Place | None] = dataclasses.field(default_factory=set)
     workers: int | None = None
     """Those of the last `DataLoader`."""
-    unfused: tuple[str, Place | None] | None = None
-    """An optimiser that could be fused, and the line of its step."""
+    unfused: dict[Place | None, str] = dataclasses.field(default_factory=dict)
+    """The optimisers that could be fused, by the line of their step."""
 
 
 class StepTimes(NamedTuple):
@@ -41,7 +41,9 @@ def _most(lines: Iterable[LineStats], figure: Callable[[LineStats], int]) -> Pla
 def norms_ns(steady: SteadyStats) -> int:
     """Of the norms that `accelerate` would take, on the device that does the work."""
     figure: Callable[[LayerStats], int] = records.gpu_ns if steady.gpu_ns else records.host_ns
-    return sum(figure(layer) for layer in steady.layers if layer.replaceable)
+    ns = sum(figure(layer) for layer in steady.layers if layer.replaceable)
+    # Threads or streams that run at once do more than a step's worth of work.
+    return ns * steady.time_ns // max(sum(map(figure, steady.layers)), steady.time_ns, 1)
 
 
 def _input(steady: SteadyStats, times: StepTimes, clues: Clues) -> _Trouble:
@@ -63,9 +65,14 @@ def _norms(steady: SteadyStats, place: Place | None) -> _Trouble:
     return "norms", norms_ns(steady), text, place
 
 
-def _optimiser(times: StepTimes, name: str, place: Place | None) -> _Trouble:
+def _optimiser(steady: SteadyStats, times: StepTimes, clues: Clues) -> _Trouble:
     ns = times.gpu_ns[Phase.OPTIMISER] + times.idle_ns[Phase.OPTIMISER]
-    return "optimiser", ns, f"The optimiser is not fused. Pass fused=True to {name}.", place
+    lines = [line for line in steady.lines if (line.file, line.line) in clues.unfused]
+    if None not in clues.unfused:  # other lines may have optimisers that are fused
+        ns = min(ns, sum(line.time_ns + line.gpu_ns for line in lines))
+    place = _most(lines, records.cost_ns)
+    text = f"The optimiser is not fused. Pass fused=True to {clues.unfused.get(place, 'it')}."
+    return "optimiser", ns, text, place
 
 
 def _idle_gpu(steady: SteadyStats, wait_ns: int, idle_ns: int) -> Iterator[_Trouble]:
@@ -91,7 +98,7 @@ def find(
     least_ns = max(LEAST_SHARE * steady.time_ns, 1)
     troubles = [_input(steady, times, clues), _norms(steady, norms_line)]
     idle_ns = steady.idle_ns - times.idle_ns[Phase.DATA]
-    if clues.unfused is not None and (update := _optimiser(times, *clues.unfused))[1] >= least_ns:
+    if (update := _optimiser(steady, times, clues))[1] >= least_ns:
         troubles.append(update)
         idle_ns -= times.idle_ns[Phase.OPTIMISER]
     if steady.gpu_ns:

@@ -1,10 +1,10 @@
 """Numbers and names a program's modules. It keeps none alive, and changes none."""
 
 import dataclasses
+import gc
 import importlib
 import itertools
 import weakref
-from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -48,39 +48,54 @@ def _replaceable_name(module: Any) -> str | None:
     return kind.__name__ if model.would_take(module) else None
 
 
-def _modules_running(frame: FrameType | None) -> Iterator[Any]:
-    """Those whose methods are on the stack, such as `generate` or `training_step`."""
-    base = pytorch.module_class()
+def _is_in_a_modules_method(frame: FrameType | None) -> bool:
+    """Such as `generate` or `training_step`. It may err towards yes."""
     while frame is not None:
         code = frame.f_code
-        # Reading a frame's variables keeps them alive, so other classes' methods are left alone.
-        kind = frame.f_globals.get(code.co_qualname.partition(".")[0])
-        is_other = isinstance(kind, type) and not issubclass(kind, base)
-        if code.co_varnames[:1] == ("self",) and not is_other:
-            owner = frame.f_locals.get("self")
-            if issubclass(type(owner), base):
-                yield owner
+        if code.co_varnames[:1] == ("self",) and frame.f_globals.get("__name__") != pytorch.MODULE:
+            kind = frame.f_globals.get(code.co_qualname.partition(".")[0])
+            if not isinstance(kind, type) or issubclass(kind, pytorch.module_class()):
+                return True
         frame = frame.f_back
+    return False
+
+
+def _outermost_owner(module: Any) -> Any:
+    """By a look at every object: reading a running method's `self` would keep its tensors alive."""
+    base = pytorch.module_class()
+    parents = {
+        id(child): each
+        for each in gc.get_objects()
+        if issubclass(type(each), base)
+        for child in pytorch.children(each)
+    }
+    while id(module) in parents:
+        module = parents.pop(id(module))
+    return module
 
 
 class Layers:
     def __init__(self) -> None:
         self.by_number: dict[int, Layer] = {}
+        self.has_lazy = False
+        """Whether one was met that changes its class in its first call."""
         self._by_name: dict[tuple[str, str, str], int] = {}
         self._by_address: dict[int, int] = {}
         self._models: dict[str, weakref.ref[Any]] = {}
 
-    def identify(self, module: Any, outer: int, frame: FrameType) -> int:
-        """For a module that is about to run inside the layer `outer`."""
+    def identify(self, module: Any, outer: int, frame: FrameType) -> tuple[int, bool]:
+        """The number of a module that is about to run inside `outer`, and whether it is a model."""
         if self._find(module) == NO_LAYER and not pytorch.is_compiling():
             self._learn(module, self.by_number.get(outer), frame)
-        if (number := self._find(module)) != NO_LAYER:
-            layer = self.by_number[number]
-            layer.replaceable = _replaceable_name(module)
-            library = type(module).__module__.partition(".")[0]
-            is_module = isinstance(module, pytorch.module_class())
-            layer.is_model = is_module and (library not in _LIBRARIES or _has_parts(module))
-        return number
+        if (number := self._find(module)) == NO_LAYER:
+            return NO_LAYER, False
+        layer = self.by_number[number]
+        layer.kind, layer.replaceable = type(module).__name__, _replaceable_name(module)
+        self.has_lazy |= layer.kind.startswith("Lazy")
+        library = type(module).__module__.partition(".")[0]
+        is_module = isinstance(module, pytorch.module_class())
+        layer.is_model = is_module and (library not in _LIBRARIES or _has_parts(module))
+        return number, layer.is_model
 
     def _find(self, module: Any) -> int:
         number = self._by_address.get(id(module), NO_LAYER)
@@ -97,8 +112,10 @@ class Layers:
                     self._add(child, outer.model, _joined(outer.name, name))
             if self._find(module) != NO_LAYER or not _has_parts(module):
                 return
-        running: list[Any] = [module, *_modules_running(frame)]
-        self._add_model(next(m for m in running[::-1] if any(c is module for c in m.modules())))
+        earlier = self._models.get(type(module).__name__)
+        is_rebuilt = earlier is not None and earlier() is None
+        may_be_a_part = not is_rebuilt and _is_in_a_modules_method(frame)
+        self._add_model(_outermost_owner(module) if may_be_a_part else module)
 
     def _add_model(self, root: Any) -> None:
         inside = {id(module) for module in root.modules()}

@@ -2,7 +2,10 @@
 
 import ast
 import functools
+import re
 from collections.abc import Iterator
+
+_FETCH = re.compile(r"next|(fetch|get|load|next|read|sample)_(\w+_)?(batch|data)")
 
 
 @functools.lru_cache(maxsize=16)
@@ -23,11 +26,12 @@ def _fetches(loop: ast.For | ast.While) -> Iterator[range]:
         yield _span(loop, loop.iter)
     for node in ast.walk(loop):
         match node:
-            case ast.Assign(value=ast.Call(func=ast.Name(id="next"))):
-                yield _span(node, node)
+            case ast.Assign(value=ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name))):
+                if _FETCH.fullmatch(name):
+                    yield _span(node, node)
 
 
 def data_lines(source: str, line: int) -> set[int]:
-    """Each `for` and each `batch = next(...)` of the loops around a line that runs the model."""
+    """Each `for`, `x = next(...)` and `x = get_batch(...)` of the loops around the model's line."""
     around = (loop for loop in _loops_in(source) if line in _span(loop.body[0], loop.body[-1]))
     return {n for loop in around for lines in _fetches(loop) if line not in lines for n in lines}

@@ -4,6 +4,7 @@ import dis
 import inspect
 import linecache
 import sys
+import threading
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
@@ -44,7 +45,8 @@ class Observer:
         self._closures: set[CodeType | None] = set()
         self._model_lines: set[tuple[str, int]] = set()
         self._passes: dict[FrameType, object] = {}
-        self._updates: dict[FrameType, int] = {}
+        self._updates: dict[int, tuple[FrameType, int]] = {}
+        """By thread, the outermost running `step` and the address of its optimiser."""
 
     def look_for_pytorch(self) -> None:
         if self.follows_memory is not None or pytorch.AUTOGRAD not in sys.modules:
@@ -65,7 +67,7 @@ class Observer:
         """Once for each code object. It gives a file if the lines are to be followed."""
         self.look_for_pytorch()
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        watch = pytorch.watch_for(module, code.co_qualname)
+        watch = pytorch.watch_for(frame, module)
         if self._closures and code in self._closures:
             watch = pytorch.CLOSURE
         if not self.scope.follows(frame, module):
@@ -79,7 +81,7 @@ class Observer:
             self.texts[file] = linecache.getlines(code.co_filename, frame.f_globals)
         return file, watch
 
-    def identify(self, frame: FrameType, module_and_outer: tuple[Any, int]) -> int:
+    def identify(self, frame: FrameType, module_and_outer: tuple[Any, int]) -> tuple[int, bool]:
         return self.layers.identify(*module_and_outer, frame)
 
     def model_changed(self, frame: FrameType) -> None:
@@ -87,11 +89,15 @@ class Observer:
 
     def layer_returned(self, frame: FrameType, number: int) -> None:
         """For an outermost one."""
+        if self.layers.has_lazy:
+            self.layers.has_lazy = False
+            self.model_changed(frame)
         if not self.layers.by_number[number].is_model or not _has_returned(frame):
             return
         self._mark_data_lines(frame)
         steps = self.steps
-        # Without a first or last step to keep to, the first update corrects the count in time.
+        # An optimiser from before the profile shows itself at its first step, and the count starts
+        # again. Only with bounds could that be too late, so only then is it searched for.
         has_bounds = steps.skip > 0 or steps.limit is not None
         if has_bounds and (steps.source, steps.ended) == (Source.MODEL, 0):
             steps.expect(Source.OPTIMISER if pytorch.has_optimiser() else Source.MODEL)
@@ -120,16 +126,18 @@ class Observer:
 
     def update_began(self, frame: FrameType) -> None:
         optimiser, closure = pytorch.update_arguments(frame.f_locals)
-        if not self._updates:  # one may call another
-            self._updates[frame] = id(optimiser)
+        self._updates.setdefault(threading.get_ident(), (frame, id(optimiser)))
         if closure is not None:
             self._closures.add(pytorch.code_of(closure))
         if pytorch.could_be_fused(optimiser) and not is_compiled(frame.f_code):
-            self.clues.unfused = type(optimiser).__name__, native.current_line(self.tracer)
+            self.clues.unfused[native.current_line(self.tracer)] = type(optimiser).__name__
 
     def update_ended(self, frame: FrameType) -> None:
-        if (optimiser := self._updates.pop(frame, None)) is not None and _has_returned(frame):
-            self._end_step(Source.OPTIMISER, optimiser)
+        outermost, optimiser = self._updates.get(threading.get_ident(), (None, 0))
+        if outermost is frame:
+            del self._updates[threading.get_ident()]
+            if _has_returned(frame):
+                self._end_step(Source.OPTIMISER, optimiser)
 
     def _end_step(self, source: Source, who: int) -> None:
         self.steps.end(source, who)

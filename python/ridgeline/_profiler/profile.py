@@ -89,6 +89,11 @@ class LineProfile:
             if steps.is_over:
                 self._end_steps()
             elif self._is_wanted and self not in _enabled:  # a model's calls had used them up
+                if steps.skip == 0:
+                    self._observer.warnings.append(
+                        "Part of the first step is missing: until profile.step() was called, the"
+                        " model's calls counted as steps. Pass skip=1"
+                    )
                 self._switch_on(None)
 
     def __enter__(self) -> Self:

@@ -5,14 +5,14 @@ import functools
 import gc
 import sys
 from collections.abc import Iterable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from ridgeline._profiler.native import native
 from ridgeline._profiler.records import Phase
 
 AUTOGRAD = "torch.autograd.graph"
-_MODULE, _OPTIMISER = "torch.nn.modules.module", "torch.optim.optimizer"
+MODULE, _OPTIMISER = "torch.nn.modules.module", "torch.optim.optimizer"
 _LOADER, _ACCELERATE = "torch.utils.data.dataloader", "ridgeline._accelerate"
 _CALL, _STAND_IN, _RESUMPTION = range(3)  # as `Timeline::Entry`
 
@@ -35,7 +35,7 @@ CLOSURE = Watch(Phase.OTHER)
 """An optimiser's closure runs the model, which is no part of the optimiser's time."""
 
 _WATCHES = {
-    (_MODULE, "Module._wrapped_call_impl"): Watch(path=("self",)),
+    (MODULE, "Module._wrapped_call_impl"): Watch(path=("self",)),
     ("torch.nn.utils.weight_norm", "WeightNorm.__call__"): Watch(path=("self",)),
     (AUTOGRAD, "_engine_run_backward"): Watch(Phase.BACKWARD, "backward_began", "backward_ended"),
     (_LOADER, "DataLoader.__iter__"): Watch(Phase.DATA),
@@ -58,11 +58,19 @@ _WATCHES = {
 
 
 def module_class() -> type:
-    return sys.modules[_MODULE].Module
+    return sys.modules[MODULE].Module
 
 
-def watch_for(module: str, function: str) -> Watch:
-    watch = _WATCHES.get((module, function), NOTHING)
+def children(module: Any) -> Iterable[Any]:
+    """It may be half built."""
+    return vars(module).get("_modules", {}).values()
+
+
+def watch_for(frame: FrameType, module: str) -> Watch:
+    watch = _WATCHES.get((module, frame.f_code.co_qualname), NOTHING)
+    # What `accelerate` installs has the name of the method that it stands for.
+    if frame.f_code.co_name == "_enter" and "_RULE" in frame.f_globals:
+        watch = Watch(path=("self",), entry=_STAND_IN)
     return watch if watch.entry == _CALL else watch._replace(layer_class=module_class())
 
 
@@ -101,16 +109,20 @@ def follow_memory() -> bool:
     return native.follow_memory([cuda.memory_allocated(device) for device in devices])
 
 
+def _with_subclasses(kind: Any) -> list[Any]:
+    return [kind, *(each for child in kind.__subclasses__() for each in _with_subclasses(child))]
+
+
 def has_optimiser() -> bool:
     """Whether one is alive. It takes a look at every object, if one has ever been built."""
-    kinds = [sys.modules[_OPTIMISER].Optimizer]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
+    # PyTorch marks a class's `step` when it builds the first instance.
+    kinds = _with_subclasses(sys.modules[_OPTIMISER].Optimizer)
     built = [kind for kind in kinds if hasattr(kind.step, "hooked")]
     if not built:
         return False
     gc.collect()
-    return any(type(each) in built for each in gc.get_referrers(*built))
+    referrers = gc.get_referrers(*built)  # each instance refers to its class
+    return any(type(each) in built for each in referrers)
 
 
 def update_arguments(variables: dict[str, Any]) -> tuple[Any, Any]:

@@ -33,6 +33,8 @@ def _write(path: str | os.PathLike[str], content: str) -> Path:
 def _checked(value: Any, kind: type, name: str) -> Any:
     if type(value) is not kind and (kind, type(value)) != (float, int):
         raise TypeError(f"{name} is {value!r:.40}, which is no {kind.__name__}")
+    if type(value) is int and value.bit_length() > 64:
+        raise ValueError(f"{name} is too large")
     return value
 
 

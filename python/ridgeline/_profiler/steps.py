@@ -55,19 +55,24 @@ class Steps:
         if source < self.source or self.is_over or not self._leads(who):
             return
         now = time.perf_counter()
-        if self.skip == 0 and self.ended <= _MOST_WARM_UP_STEPS and self.steady > 0:
-            mean = (self._last_end - self._steady_since) / self.steady
-            if mean > _WARM_UP_RATIO * (now - self._last_end):
-                self._forget_steady()
+        if self._were_warming_up(now):
+            self._forget_steady()
         native.end_step(self._tracer)
         self.ended, self.steady, self._last_end = self.ended + 1, self.steady + 1, now
-        if self.ended <= max(self.skip, 1):
+        if self.ended <= max(self.skip, 1):  # the first has all the set-up in it
             self._forget_steady()
         if self.ended == self.skip:
             native.restart(self._tracer, Period.ALL)
 
+    def _were_warming_up(self, now: float) -> bool:
+        """Whether the steps so far were much slower than the one that ends now."""
+        if self.skip > 0 or self.steady == 0 or self.ended > _MOST_WARM_UP_STEPS:
+            return False
+        mean = (self._last_end - self._steady_since) / self.steady
+        return mean > _WARM_UP_RATIO * (now - self._last_end)
+
     def _leads(self, who: Hashable) -> bool:
-        """Of several models or optimisers the first counts, until another comes twice in a row."""
+        """The first model or optimiser counts, until another ends twice without it."""
         if self._leader not in (None, who) and who not in self._followers:
             self._followers.add(who)
             return False

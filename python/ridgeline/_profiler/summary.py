@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import linecache
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ridgeline._profiler import findings, records, tree
 from ridgeline._profiler.findings import StepTimes
@@ -35,6 +35,13 @@ def _parts(times: StepTimes) -> dict[str, int]:
     return {name: parts.get(name, 0) for name in PARTS}
 
 
+class _Sums(NamedTuple):
+    stats: SteadyStats
+    times: StepTimes
+    gpu_ns_without_line: int
+    warnings: list[str]
+
+
 class _Reader:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
@@ -45,15 +52,16 @@ class _Reader:
             if layer is not None and layer.replaceable:
                 self.norms_by_line[place].append(layer)
 
-    def read(self, period: Period, steps: int) -> tuple[SteadyStats, StepTimes, int, list[str]]:
-        """Also the GPU time without a line, and the warnings."""
-        lines, layers, homeless_ns, *raw, warnings = native.summary(self.observer.tracer, period)
-        times = StepTimes(*raw)
+    def read(self, period: Period, steps: int) -> _Sums:
+        lines, layers, homeless_ns, by_phase, warnings = native.summary(
+            self.observer.tracer, period
+        )
+        times = StepTimes(*by_phase)
         gpu_ns = sum(times.gpu_ns)
         idle_ns = sum(times.idle_ns) if gpu_ns else 0
         found = list(self._lines(lines)), self._layers(layers)
         stats = SteadyStats(steps, _parts(times), gpu_ns, idle_ns, *found)
-        return stats, times, homeless_ns, warnings
+        return _Sums(stats, times, homeless_ns, warnings)
 
     def norms_line(self, stats: SteadyStats) -> records.Place | None:
         costs = {(each.model, each.name): records.cost_ns(each) for each in stats.layers}

@@ -17,6 +17,7 @@ from ridgeline._profiler.records import (
     cost_ns,
 )
 
+_MUCH_OUTSIDE = 0.25
 _IMPORT = re.compile(r"\s*(import|from)\s+[\w.]")
 # A layer's Time and Self would be the same, since each table adds up all its columns alike.
 _LAYER_TIMES = {name: text for name, text in TIMES.items() if name != "time_ns"} | {
@@ -104,8 +105,8 @@ class View:
             return []
         if stats.steps:
             step = duration(stats.time_ns / stats.steps)
-            warm_up = f", after {report.steps - stats.steps} to warm up"
-            warm_up *= report.steps > stats.steps
+            early = report.steps - stats.steps
+            warm_up = f", after {early} to warm up" if early else ""
             sentences = [f"A step takes {step}: the mean of {stats.steps}{warm_up}."]
         else:
             sentences = [
@@ -128,6 +129,11 @@ class View:
         """In place of findings."""
         if any(warning.startswith("GPU time is") for warning in self.report.warnings):
             return "There is no finding, but GPU time is missing."
+        if (other := self.stats.parts.get("other", 0) / self.stats.time_ns) >= _MUCH_OUTSIDE:
+            return (
+                f"There is no finding, but {other:.0%} of the time is outside the model and its"
+                " optimiser. The hottest lines show where."
+            )
         words = (
             f"The run looks healthy: nothing to mend takes {findings.LEAST_SHARE:.0%} of a step."
         )
@@ -138,7 +144,8 @@ class View:
 
     def notes(self) -> list[str]:
         homeless = milliseconds(self.report.gpu_ns_without_line)
-        return [f"GPU time without a line: {homeless} ms"] * bool(homeless) + self.report.warnings
+        notes = [f"GPU time without a line: {homeless} ms"] if homeless else []
+        return notes + self.report.warnings
 
     def line_headings(self) -> list[str]:
         share = ["Share"] * (self.stats.time_ns > 0)

@@ -93,7 +93,7 @@ def test_it_waits_for_threads_and_children_stay_quiet(tmp_path):
         (["--html", "script.py", "config.yaml"], "script.py exists, and is no HTML report"),
         (["--json", "script.py", "script.py"], "script.py exists, and is no JSON report"),
         (["--json", "p", "--html", "p", "script.py"], "name the same file"),
-        (["before.json", "after.json"], "`ridgeline compare BEFORE.json AFTER.json`"),
+        (["--", "before.json", "after.json"], "`ridgeline compare BEFORE.json AFTER.json`"),
         (["--steps", "0", "script.py"], "steps must be at least 1"),
     ],
 )
@@ -155,6 +155,7 @@ OPTIMISER = """\
         ("loop()", "Exception", True),
         ("loop()", "BaseException", False),
         ("thread.start(); thread.join()", "Exception", False),
+        ("threading.Timer(600, print).start(); loop()", "Exception", True),
     ],
 )
 def test_it_ends_the_program_after_the_last_step(tmp_path, start, guard, cleans_up):
@@ -179,7 +180,7 @@ def test_it_ends_the_program_after_the_last_step(tmp_path, start, guard, cleans_
     write(tmp_path / "train.py", script)
     options = ("--skip", "2", "--steps", "3", "--json", "p.json")
     done = python(*PROFILE, *options, "train.py", cwd=tmp_path)
-    assert done.stdout.startswith("0\n1\n2\n3\n4\n" + "cleaned up\n" * cleans_up + "The run")
+    assert done.stdout.startswith("0\n1\n2\n3\n4\n" + "cleaned up\n" * cleans_up + "There is")
     assert (done.stderr, Report.load(tmp_path / "p.json").steps) == ("", 3)
     assert lines_in(tmp_path / "p.json")["print(number)"].hits == 3
 

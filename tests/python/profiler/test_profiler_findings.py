@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -76,7 +77,7 @@ def assert_healthy(report):
     assert report.dump_string().startswith("The run looks healthy")
 
 
-@pytest.mark.parametrize("loader", ["DataLoader", "generator", "next"])
+@pytest.mark.parametrize("loader", ["DataLoader", "for item", "next(", "get_batch("])
 def test_input(device, loader):
     model, watch = nn.Sequential(nn.Linear(4, 4), Busy()).to(device), Stopwatch("cpu")
 
@@ -91,15 +92,43 @@ def test_input(device, loader):
             batches = DataLoader(pauses, collate_fn=lambda batch: load(*batch))
         else:
             batches = map(load, pauses)
-        for item in pauses if loader == "next" else batches:
-            if loader == "next":
+        get_batch = batches.__iter__().__next__
+        for item in pauses if "(" in loader else batches:
+            if loader == "next(":
                 item = next(batches)
+            elif loader == "get_batch(":
+                item = get_batch()
             model(item.to(device)).sum().item()
 
     report = report_of(lambda: loop(PAUSE))
-    assert_first(report, "input", watch.share(), "next(" if loader == "next" else "for item")
+    assert_first(report, "input", watch.share(), loader.replace("DataLoader", "for item"))
     assert ("num_workers from 0" in report.findings[0].text) == (loader == "DataLoader")
     assert_healthy(report_of(lambda: loop(0)))
+
+
+def test_a_generator_that_runs_a_model_is_not_loading_data():
+    encoder, decoder = Busy(), nn.Sequential(Busy())
+
+    def loop():
+        for features in (encoder(torch.ones(4)) for _ in range(SKIP + STEPS)):
+            decoder(features)
+
+    report = report_of(loop)
+    assert_healthy(report)
+    assert [layer.calls for layer in report.layers] == [STEPS] * 3
+
+
+def test_much_time_outside_the_model_is_not_called_healthy():
+    model = nn.Linear(4, 4)
+    report = report_of(lambda: [model(Busy().forward(torch.ones(4))) for _ in range(SKIP + STEPS)])
+    assert re.match(r"There is no finding, but \d+% of the time is outside", report.dump_string())
+
+
+def test_threads_take_no_share_above_the_whole():
+    model, x = nn.GroupNorm(8, 64), torch.randn(4, 64, 128, 128)
+    with ThreadPoolExecutor(4) as pool:
+        report = report_of(lambda: list(pool.map(model, [x] * 20)))
+    assert (report.findings[0].kind, report.findings[0].share <= 1) == ("norms", True)
 
 
 @pytest.mark.parametrize("kind", ["GroupNorm", "LayerNorm"])
@@ -154,6 +183,19 @@ def test_optimiser(device):
     assert_first(report, "optimiser", watch.share(), "optimiser.step()")
     assert "fused=True to AdamW" in report.findings[0].text
     assert "optimiser" not in [each.kind for each in report_of(lambda: loop(fused=True)).findings]
+
+
+def test_a_fused_optimisers_time_is_not_charged_to_another():
+    large, small = (nn.Parameter(torch.ones(size)) for size in (1 << 23, 1))
+    large.grad, small.grad = large.detach().clone(), small.detach().clone()
+    fused, plain = torch.optim.Adam([large], fused=True), torch.optim.SGD([small])
+
+    def loop():
+        for _ in range(SKIP + STEPS):
+            fused.step()
+            plain.step()
+
+    assert report_of(loop).findings == []
 
 
 def unprofiled_seconds(loop):

@@ -105,6 +105,28 @@ def test_parts_that_are_called_from_outside_get_their_owners_names():
     }
 
 
+def test_a_running_methods_tensors_are_not_kept():
+    class Owner(Net):
+        def frees(self):
+            large = torch.ones(2)
+            reference = weakref.ref(large)
+            self.unused(large)
+            del large
+            return reference() is None
+
+    with LineProfile() as profile:
+        assert Owner().frees()
+    assert calls(profile) == {"": 0, "unused": 1}
+
+
+def test_a_lazy_layer_is_shown_as_what_it_becomes():
+    model = nn.Sequential(nn.LazyBatchNorm1d())
+    with LineProfile() as profile:
+        for _ in range(2):
+            model(torch.ones(2, 4))
+    assert (by_name(profile)["0"].kind, by_name(profile)["0"].replaceable) == ("BatchNorm1d", True)
+
+
 def test_modules_that_come_and_go_share_a_row_and_are_not_kept():
     with LineProfile() as profile:
         for _ in range(50):

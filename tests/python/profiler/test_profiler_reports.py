@@ -99,6 +99,7 @@ def test_a_page_stays_small_however_much_ran(tmp_path):
     ("edit", "message"),
     [
         (lambda text: text[:40], "cannot be read as a profile"),
+        (lambda text: text.replace("700", "9" * 400), "gpu_ns is too large"),
         (lambda text: "[]", "is no dict"),
         (lambda text: "[" * 100_000, "cannot be read as a profile"),
         (lambda text: text.replace('"lines"', '"layers": [7], "lines"'), "layers is 7"),

@@ -1,13 +1,16 @@
 """Where steps end, and which of them count."""
 
 import gc
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import ridgeline
 from profiles import MS, row, sources
 from ridgeline.profiler import LineProfile
 
@@ -124,6 +127,21 @@ def test_of_two_optimisers_one_counts_and_a_later_one_takes_over(model):
         for _ in range(2):
             second.step()
     assert profile.report().steps == 5
+
+
+def test_threads_that_update_at_once_each_end_a_step(model):
+    optimiser, both = torch.optim.SGD(model.parameters()), threading.Barrier(2, timeout=60)
+    with LineProfile() as profile, ThreadPoolExecutor(2) as pool:
+        list(pool.map(optimiser.step, [both.wait] * 4))
+    assert profile.report().steps == 4
+
+
+def test_an_accelerated_forward_that_is_called_directly_ends_steps():
+    model = ridgeline.accelerate(nn.Sequential(nn.BatchNorm1d(4), nn.ReLU()))
+    with LineProfile() as profile:
+        for _ in range(3):
+            model.forward(X)
+    assert (profile.report().steps, calls(profile.report())) == (3, {"": 3, "0": 3, "1": 3})
 
 
 def test_an_update_that_the_scaler_leaves_out_is_a_step(model):
