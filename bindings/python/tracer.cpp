@@ -65,8 +65,8 @@ bool Tracer::enter(PyObject* code, PyObject* frame) {
     const Ref module = follow_path(or_current(frame), watch.path);
     const bool is_layer = module && is_instance(module.get(), watch.layer_class.get());
     begin_layer(code, is_layer ? module.get() : nullptr, watch.entry);
-  } else if (Timeline* timeline = watch.phase ? recorder_.timeline() : nullptr) {
-    timeline->begin_phase(code, *watch.phase);
+  } else if (watch.phase) {
+    if (Timeline* timeline = recorder_.timeline()) timeline->begin_phase(code, *watch.phase);
   }
   if (!watch.on_entry.empty()) tell(watch.on_entry.c_str(), frame);
   if (!known.file) return watch.is_any();

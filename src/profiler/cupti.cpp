@@ -15,7 +15,7 @@
 namespace ridgeline::profiler::cupti {
 namespace {
 
-constexpr std::size_t kBufferBytes = 1 << 20;
+constexpr std::size_t kBufferBytes = 1 << 18;
 // Attaching takes about 15 ms, which sections that follow each other more closely pay only once.
 constexpr std::int64_t kLoopPauseNs = 1'000'000'000;
 // Plain KERNEL would make kernels run one at a time.
@@ -59,6 +59,8 @@ struct Session {
   std::atomic<std::int64_t> clock_offset = 0;
   std::mutex mutex;
   std::set<CUcontext> contexts;  // that have launched anything
+  /// Fresh memory would cost the launching thread a page fault every few kernels.
+  std::vector<std::uint8_t*> spare_buffers;
 };
 
 // Never destroyed, since CUPTI's thread may outlive `main`.
@@ -137,10 +139,19 @@ void CUPTIAPI on_call(void* /*user*/, CUpti_CallbackDomain /*domain*/, CUpti_Cal
 }
 
 void CUPTIAPI lend_buffer(std::uint8_t** buffer, std::size_t* bytes, std::size_t* max_records) {
-  *buffer = static_cast<std::uint8_t*>(std::calloc(kBufferBytes, 1));
+  const std::scoped_lock lock(session().mutex);
+  std::vector<std::uint8_t*>& spare = session().spare_buffers;
+  if (spare.empty()) spare.push_back(static_cast<std::uint8_t*>(std::malloc(kBufferBytes)));
+  *buffer = spare.back();
+  spare.pop_back();
   *bytes = *buffer == nullptr ? 0 : kBufferBytes;
   *max_records = 0;
   session().buffers_out += *buffer != nullptr;
+}
+
+void keep_buffer(std::uint8_t* buffer) {
+  const std::scoped_lock lock(session().mutex);
+  session().spare_buffers.push_back(buffer);
 }
 
 template <class Record>
@@ -161,7 +172,7 @@ void CUPTIAPI take_buffer(CUcontext context, std::uint32_t stream, std::uint8_t*
     if (record->kind == kKinds[2]) append<CUpti_ActivityMemcpyPtoP4>(record, records);
     if (record->kind == kKinds[3]) append<CUpti_ActivityMemset4>(record, records);
   }
-  std::free(buffer);
+  keep_buffer(buffer);
   std::size_t dropped = 0;
   RIDGELINE_CUPTI(cuptiActivityGetNumDroppedRecords)(context, stream, &dropped);
   deliver(records, static_cast<std::int64_t>(dropped));

@@ -47,7 +47,7 @@ add_library(examples OBJECT ${examples})
 target_link_libraries(examples PRIVATE ridgeline::ridgeline)
 
 # The profiler alone, under ThreadSanitizer, and with made-up launches in place of CUPTI's.
-set(sources backward.cpp no_cupti.cpp profile.cpp recorder.cpp timeline.cpp)
+set(sources backward.cpp no_cupti.cpp profile.cpp recorder.cpp step_clock.cpp timeline.cpp)
 list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/profiler/)
 add_executable(profiler_tests ${sources} profiler_test.cpp)
 target_include_directories(profiler_tests PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)

@@ -234,7 +234,7 @@ def test_the_profiler_itself_is_not_compiled():
 
 def test_memory_follows_lines_and_not_steps(device):
     x = torch.ones(4, device=device, requires_grad=True)
-    steps = 25_000 if device == "cuda" else 5000  # the first half fills CUPTI's buffers
+    steps = 5000  # the first half fills CUPTI's buffers
     resident_mb = []
     with LineProfile() as profile:
         for _ in range(2):
