@@ -1,5 +1,7 @@
 #include "tracer.h"
 
+#include <dlfcn.h>
+
 namespace ridgeline::python {
 namespace {
 
@@ -24,7 +26,12 @@ bool refers_to(const Ref& weak, PyObject* object) {
 
 // One of the frame's variables, and then its attributes. Null if the frame has no such variable.
 Ref follow_path(PyObject* frame, const Ref& path) {
-  PyObject* variable = PyObject_GetItem(get(frame, "f_locals"_name).get(), item(path, 0));
+  // From Python 3.12 on, this spares making a dict of them all.
+  static const auto get_variable =
+      reinterpret_cast<PyObject* (*)(PyObject*, PyObject*)>(dlsym(RTLD_DEFAULT, "PyFrame_GetVar"));
+  PyObject* variable = get_variable != nullptr
+                           ? get_variable(frame, item(path, 0))
+                           : PyObject_GetItem(get(frame, "f_locals"_name).get(), item(path, 0));
   if (variable == nullptr) {
     PyErr_Clear();
     return {};

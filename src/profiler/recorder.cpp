@@ -96,17 +96,13 @@ std::span<Seat> seats() {
 void deliver(std::span<const GpuRecord> records, std::int64_t dropped) {
   Registry& registry = Registry::get();
   const std::scoped_lock lock(registry.mutex);
-  std::int64_t unmatched_ns = 0;
-  for (const GpuRecord& record : records) {
-    bool matched = false;
-    for (const Recorder* recorder : registry.recorders) {
-      if (!recorder->awaits_gpu_) continue;
-      matched |= std::ranges::any_of(recorder->timelines_, [&](const auto& timeline) {
-        return timeline->add_gpu_time(record);
-      });
-    }
-    if (!matched) unmatched_ns += record.ns;
+  std::vector<bool> matched(records.size());
+  for (const Recorder* recorder : registry.recorders) {
+    if (!recorder->awaits_gpu_) continue;
+    for (const auto& timeline : recorder->timelines_) timeline->add_gpu_time(records, matched);
   }
+  std::int64_t unmatched_ns = 0;
+  for (std::size_t i = 0; i < records.size(); ++i) unmatched_ns += matched[i] ? 0 : records[i].ns;
   for (Recorder* recorder : registry.recorders) {
     if (!recorder->awaits_gpu_) continue;
     recorder->dropped_ += dropped;

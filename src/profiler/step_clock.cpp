@@ -71,8 +71,10 @@ void StepClock::add_wait(std::int64_t ns, bool blocks_loop) {
   if (blocks_loop || on_loop_thread()) sums_.current(window_).wait_ns += ns;
 }
 
-void StepClock::add_gpu_work(std::int64_t start, std::int64_t end, std::int64_t step, Phase phase) {
+void StepClock::add_gpu_work(Interval work) {
   const std::scoped_lock lock(mutex_);
+  std::int64_t start = work.start;
+  const std::int64_t end = work.end;
   if (end > since_) end_segment(now_ns());
 
   // Each gap between the known intervals is new. They all merge into one.
@@ -81,7 +83,7 @@ void StepClock::add_gpu_work(std::int64_t start, std::int64_t end, std::int64_t 
   const auto reach = [&](std::int64_t time) {
     if (time <= reached) return;
     mark_busy(reached, time);
-    added.gpu_ns[index_of(phase)] += time - std::exchange(reached, time);
+    added.gpu_ns[index_of(work.phase)] += time - std::exchange(reached, time);
   };
   auto known = busy_.upper_bound(start);
   if (known != busy_.begin() && std::prev(known)->second >= start) --known;
@@ -93,7 +95,7 @@ void StepClock::add_gpu_work(std::int64_t start, std::int64_t end, std::int64_t 
   reach(end);
   busy_.emplace_hint(known, start, reached);
   if (busy_.size() > kBusyIntervals) busy_.erase(busy_.begin());
-  sums_.add(window_, step, added);
+  sums_.add(window_, work.step, added);
 }
 
 StepTimes StepClock::read(Period period) {
@@ -108,9 +110,9 @@ void StepClock::end_segment(std::int64_t end) {
 }
 
 void StepClock::mark_busy(std::int64_t start, std::int64_t end) {
-  std::size_t age = segments_.first_age([&](const Segment& each) { return each.start < end; });
+  std::size_t age = segments_.first_age([&](const Interval& each) { return each.start < end; });
   for (; age < segments_.size() && segments_.at_age(age).end > start; ++age) {
-    const Segment& segment = segments_.at_age(age);
+    const Interval& segment = segments_.at_age(age);
     StepTimes overlap;
     overlap.idle_ns[index_of(segment.phase)] -=
         std::min(end, segment.end) - std::max(start, segment.start);

@@ -22,6 +22,12 @@ struct StepTimes {
   StepTimes& operator+=(const StepTimes& more);
 };
 
+/// An interval on the clock of `now_ns`, with the step and phase that it belongs to.
+struct Interval {
+  std::int64_t start, end, step;
+  Phase phase;
+};
+
 /// It follows the loop's thread: the one that last started it or ended a step.
 class RIDGELINE_API StepClock {
  public:
@@ -36,17 +42,12 @@ class RIDGELINE_API StepClock {
   void discount(std::int64_t since);
   void add_wait(std::int64_t ns, bool blocks_loop);
 
-  /// For work launched in that step and phase, in any order, on the clock of `now_ns`.
-  void add_gpu_work(std::int64_t start, std::int64_t end, std::int64_t step, Phase phase);
+  /// In any order.
+  void add_gpu_work(Interval work);
 
   StepTimes read(Period period);
 
  private:
-  struct Segment {
-    std::int64_t start, end, step;
-    Phase phase;
-  };
-
   bool on_loop_thread() const { return loop_ == std::this_thread::get_id(); }
   void end_segment(std::int64_t end);
   void mark_busy(std::int64_t start, std::int64_t end);
@@ -59,7 +60,7 @@ class RIDGELINE_API StepClock {
   std::int64_t since_ = 0;
   PeriodSums<StepTimes> sums_;
   /// The host's recent past. It counts as idle until GPU work is found to overlap it.
-  Ring<Segment, 1 << 15> segments_;
+  Ring<Interval, 1 << 15> segments_;
   /// The GPU's: the ends of disjoint intervals, by their starts.
   std::map<std::int64_t, std::int64_t> busy_;
 };

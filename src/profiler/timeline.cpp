@@ -155,23 +155,21 @@ void Timeline::launch(std::uint32_t id, bool must_report) {
   awaited_ += must_report;
 }
 
-bool Timeline::add_gpu_time(const GpuRecord& record) {
-  const std::scoped_lock lock(mutex_);
-  const std::size_t age = launches_.first_age([&](const Launch& launch) {
-    return static_cast<std::int32_t>(launch.id - record.launch) <= 0;
-  });
-  if (age == launches_.size() || launches_.at_age(age).id != record.launch) return false;
-  Launch& launch = launches_.at_age(age);
-  const auto charge = [&](Tally& sums, bool is_backward) {
-    Counts added;
-    (is_backward ? added.backward_gpu_ns : added.gpu_ns) = record.ns;
-    sums.add(window_, launch.step, added);
-  };
-  charge(tally(lines_, launch.payer.place.site), launch.payer.line_is_backward);
-  charge(tally(layers_, launch.payer.place.layer), launch.payer.layer_is_backward);
-  clock_->add_gpu_work(record.start, record.start + record.ns, launch.step, launch.phase);
-  awaited_ -= std::exchange(launch.awaited, false);
-  return true;
+// The thread needs the lock for each launch, so it is taken once, and not for the clock's slower
+// work.
+void Timeline::add_gpu_time(std::span<const GpuRecord> records, std::vector<bool>& matched) {
+  std::vector<Interval> work;
+  work.reserve(records.size());
+  std::unique_lock lock(mutex_);
+  for (std::size_t i = 0; i < records.size(); ++i) {
+    const GpuRecord& record = records[i];
+    const Launch* launch = charge(record);
+    if (launch == nullptr) continue;
+    matched[i] = true;
+    work.push_back({record.start, record.start + record.ns, launch->step, launch->phase});
+  }
+  lock.unlock();
+  for (const Interval& each : work) clock_->add_gpu_work(each);
 }
 
 void Timeline::add_wait(std::int64_t ns) {
@@ -222,6 +220,24 @@ Timeline::Payer Timeline::payer() {
   if (last == nullptr) return {top(), false, false};
   const bool line = frames_.size() <= last->frames, layer = scopes_.size() <= last->scopes;
   return {{(line ? last->place : top()).site, (layer ? last->place : top()).layer}, line, layer};
+}
+
+// Null if the launch was not this thread's.
+const Timeline::Launch* Timeline::charge(const GpuRecord& record) {
+  const std::size_t age = launches_.first_age([&](const Launch& launch) {
+    return static_cast<std::int32_t>(launch.id - record.launch) <= 0;
+  });
+  if (age == launches_.size() || launches_.at_age(age).id != record.launch) return nullptr;
+  Launch& launch = launches_.at_age(age);
+  const auto add = [&](Tally& sums, bool is_backward) {
+    Counts added;
+    (is_backward ? added.backward_gpu_ns : added.gpu_ns) = record.ns;
+    sums.add(window_, launch.step, added);
+  };
+  add(tally(lines_, launch.payer.place.site), launch.payer.line_is_backward);
+  add(tally(layers_, launch.payer.place.layer), launch.payer.layer_is_backward);
+  awaited_ -= std::exchange(launch.awaited, false);
+  return &launch;
 }
 
 // The clock is read under the lock, so that it cannot run backwards between threads.

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <vector>
 
 #include "profiler/ring.h"
@@ -73,8 +74,8 @@ class RIDGELINE_API Timeline {
 
   /// Ids ascend, and wrap. A kernel `must_report`, whereas an empty copy leaves no record.
   void launch(std::uint32_t id, bool must_report);
-  /// Whether the launch was one of this thread's.
-  bool add_gpu_time(const GpuRecord& record);
+  /// Takes the records of this thread's launches, and marks them in `matched`.
+  void add_gpu_time(std::span<const GpuRecord> records, std::vector<bool>& matched);
   void add_wait(std::int64_t ns);
   void note_memory(std::int64_t bytes);
 
@@ -122,6 +123,7 @@ class RIDGELINE_API Timeline {
   Counts& layer_counts(Layer layer) { return tally(layers_, layer).current(window_); }
   Place top() const;
   Payer payer();
+  const Launch* charge(const GpuRecord& record);
   void advance();
   void update_phase();
   void push(const void* owner);

@@ -198,11 +198,11 @@ TEST(Profiler, TheGpuIsIdleWhereNoKernelOverlapsTheHost) {
 
     std::bitset<kSlots> busy;
     for (int kernel = 0; kernel < 30; ++kernel) {
-      const auto start = random() % (kSlots - 12), end = start + random() % 12;
+      const int start = random() % (kSlots - 12), end = start + random() % 12;
       for (auto slot = start; slot < end; ++slot) busy.set(slot);
-      clock.add_gpu_work(origin + start, origin + end, 0, Phase::forward);
+      clock.add_gpu_work({origin + start, origin + end, 0, Phase::forward});
     }
-    clock.add_gpu_work(now_ns(), now_ns() + 1000, 0, Phase::optimiser);  // the host had run ahead
+    clock.add_gpu_work({now_ns(), now_ns() + 1000, 0, Phase::optimiser});  // the host had run ahead
     const StepTimes times = clock.read(Period::all);
     EXPECT_EQ(times.gpu_ns[static_cast<int>(Phase::forward)], busy.count());
     EXPECT_EQ(times.idle_ns[kData], host_ns - busy.count());
