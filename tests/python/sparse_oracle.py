@@ -91,3 +91,21 @@ def masked_dense(model, dense):
             twin = dense.get_submodule(name)
             twin.weight.data.copy_(matrix if isinstance(twin, nn.Linear) else matrix.T)
     return dense
+
+
+def sparse_names(model):
+    return [name for name, module in model.named_modules() if isinstance(module, SparseLinear)]
+
+
+def tiny(kind):
+    import transformers
+
+    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
+    if kind == "t5":
+        config = transformers.T5Config(**sizes, d_ff=64, d_kv=8, num_decoder_layers=3)
+        return transformers.T5ForConditionalGeneration(config).eval()
+    config = transformers.AutoConfig.for_model(kind, **sizes, intermediate_size=64)
+    task = (
+        transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
+    )
+    return task.from_config(config).eval()

@@ -85,7 +85,7 @@ def _add_sparsify(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--method",
-        choices=["magnitude", "wanda", "sparsegpt"],
+        choices=["magnitude", "wanda", "sparsegpt", "reconstruct"],
         default="sparsegpt",
         help="how to choose the weights (default: %(default)s)",
     )
@@ -95,6 +95,12 @@ def _add_sparsify(parser: argparse.ArgumentParser) -> None:
         required=True,
         metavar="TEXT",
         help="a UTF-8 file. Its end is held out, for the perplexity",
+    )
+    parser.add_argument(
+        "--unlike",
+        type=Path,
+        metavar="TEXT",
+        help="a UTF-8 file of another kind, for a second perplexity (default: Python's reference)",
     )
     parser.add_argument(
         "--dtype",

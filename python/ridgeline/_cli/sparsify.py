@@ -4,6 +4,7 @@ import importlib.util
 import math
 import os
 from pathlib import Path
+from pydoc_data import topics
 from typing import Any
 
 from ridgeline import sparse
@@ -13,7 +14,7 @@ import torch  # isort: skip  (after the binding, which explains a missing PyTorc
 from ridgeline._bench.timing import default_device
 from ridgeline._cli import UsageError
 from ridgeline._progress import with_progress
-from ridgeline._sparse import selection
+from ridgeline._sparse import files, selection
 from ridgeline._sparse.ops import FLOATS
 
 _LONGEST_WINDOW, _SHORTEST_WINDOW = 2048, 16
@@ -22,33 +23,51 @@ _MOST_HELD_OUT = 64
 
 
 def run(
-    model: str, out: Path, method: str, calibration: Path, dtype: str | None, samples: int
+    model: str,
+    out: Path,
+    method: str,
+    calibration: Path,
+    unlike: Path | None,
+    dtype: str | None,
+    samples: int,
 ) -> None:
     if samples < 1:
         raise UsageError(f"--samples must be at least 1, got {samples}")
     _check_out(out)
-    text = _read_text(calibration)
+    text = _read_text("--calibration", calibration)
+    other_text = _python_reference() if unlike is None else _read_text("--unlike", unlike)
     wanted: torch.dtype | None = getattr(torch, dtype) if dtype else None
     # transformers does a floating cast, since it knows what must stay in float32.
     cast, quantized = (wanted, None) if wanted in FLOATS else (None, wanted)
     tokenizer, network = _load(model, cast)
     _check_layers(network, model)
-    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    tokens, other_tokens = (
+        torch.tensor(tokenizer(each, verbose=False)["input_ids"], device=network.device)
+        for each in (text, other_text)
+    )
     context = getattr(network.config, "max_position_embeddings", None) or _LONGEST_WINDOW
-    seen, held_out = _windows(tokens.to(network.device), context, samples, calibration)
+    seen, held_out = _windows(tokens, context, samples, calibration)
+    tests = held_out, _windows_like(held_out, other_tokens, unlike)
 
-    before = _perplexity(network, held_out)
+    before = [_perplexity(network, windows) for windows in tests]
     batches = [{"input_ids": window[None], "use_cache": False} for window in seen]
     try:
         sparse.sparsify(network, method, batches, dtype=quantized)
     except ValueError as error:
         raise UsageError(str(error)) from None
     _save(network, tokenizer, out)
-    after = _perplexity(network, held_out)
-    print(f"Perplexity on {held_out.numel()} held-out tokens, in windows of {held_out.shape[1]}:")
-    print(f"before  {before:10.2f}")
-    print(f"after   {after:10.2f}  ({method})")
-    print(f"Saved {out}. Load it with ridgeline.sparse.load.")
+    after = [_perplexity(network, windows) for windows in tests]
+    print(f"Perplexity on {held_out.numel()} held-out tokens, in windows of {held_out.shape[1]},")
+    print(f"and on {tests[1].numel()} tokens of {unlike or 'the Python language reference'}:")
+    print(f"        {'held out':>10}  {'unlike':>10}")
+    print(f"before  {before[0]:10.2f}  {before[1]:10.2f}")
+    print(f"after   {after[0]:10.2f}  {after[1]:10.2f}  ({method})")
+    way = (
+        ""
+        if _is_file_name(out)
+        else ", or with from_pretrained after `import ridgeline.transformers`"
+    )
+    print(f"Saved {out}. Load it with ridgeline.sparse.load{way}.")
 
 
 def _is_file_name(out: Path) -> bool:
@@ -66,11 +85,16 @@ def _check_out(out: Path) -> None:
         raise UsageError(f"OUT cannot be written: {nearest} is no folder that you can write in")
 
 
-def _read_text(path: Path) -> str:
+def _python_reference() -> str:
+    """A text that is on every machine, and unlike most."""
+    return " ".join(" ".join(topics.topics.values()).split())
+
+
+def _read_text(option: str, path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
-        raise UsageError(f"--calibration must name a UTF-8 text file: {path}: {error}") from None
+        raise UsageError(f"{option} must name a UTF-8 text file: {path}: {error}") from None
 
 
 def _load(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
@@ -83,7 +107,7 @@ def _load(name: str, dtype: torch.dtype | None) -> tuple[Any, Any]:
             name, dtype=dtype or "auto", output_loading_info=True
         )
         tokenizer = AutoTokenizer.from_pretrained(name)
-    except (OSError, ValueError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise UsageError(f"cannot load {name} as a causal language model: {error}") from None
     if loading["missing_keys"]:  # transformers would go on with random values
         raise UsageError(f"{name} has no dense {min(loading['missing_keys'])}")
@@ -112,6 +136,16 @@ def _windows(
     return windows[[i * rest // count for i in range(count)]], windows[rest:]
 
 
+def _windows_like(model: torch.Tensor, tokens: torch.Tensor, path: Path | None) -> torch.Tensor:
+    """As many and as long as those of `model`, if there are tokens enough."""
+    if len(tokens) < min(model.shape[1], _SHORTEST_WINDOW):
+        raise UsageError(
+            f"{path} has {len(tokens)} tokens, and at least {_SHORTEST_WINDOW} are needed"
+        )
+    length = min(model.shape[1], len(tokens))
+    return tokens.unfold(0, length, length)[: len(model)]
+
+
 @torch.no_grad()
 def _perplexity(network: Any, windows: torch.Tensor) -> float:
     total = 0.0
@@ -124,7 +158,10 @@ def _perplexity(network: Any, windows: torch.Tensor) -> float:
 def _save(network: Any, tokenizer: Any, out: Path) -> None:
     (out.parent if _is_file_name(out) else out).mkdir(parents=True, exist_ok=True)
     if not _is_file_name(out):
+        from ridgeline._sparse.quantizer import SparseConfig
+
         network.config.dtype = network.dtype
+        network.config.quantization_config = SparseConfig(files.OUR_NAME)
         for part in (network.config, network.generation_config, tokenizer):
             part.save_pretrained(out)
     sparse.save(network, out)

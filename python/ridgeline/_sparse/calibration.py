@@ -79,6 +79,7 @@ class Replay:
         self.model, self.batches = model, batches
         self.shortcuts: dict[str, _Shortcut] = {}
         self.previous: Stage | None = None
+        self._is_checked = False
 
     def survey(self, layers: list[str]) -> list[Stage]:
         """The layers that are called, by stage, in the order of the calls. Changes nothing."""
@@ -129,6 +130,38 @@ class Replay:
             self.shortcuts[previous.container] = _Shortcut(
                 [*earlier.blocks, previous.name], outputs
             )
+        self._is_checked = False
+
+    def visit(
+        self,
+        stage: Stage,
+        batch: int,
+        watcher: Callable[[Any], None],
+        earlier: tuple[Stage, list[list[Any]]] | None = None,
+        with_grad: bool = False,
+    ) -> None:
+        """Gives the watcher the stage's output at each call, after `show`.
+
+        `earlier` has a stage and its outputs, to go on from if it is all that feeds this one.
+        """
+        if not self._is_checked:
+            self._drop_wrong_shortcuts(stage)
+            self._is_checked = True
+        shortcuts = dict(self.shortcuts)
+        for container, known in self.shortcuts.items():
+            if earlier is not None and known.blocks[-1] == earlier[0].name:
+                shortcuts[container] = _Shortcut(known.blocks, [calls[0] for calls in earlier[1]])
+
+        def begin(*_: object) -> None:
+            torch.set_grad_enabled(with_grad)
+
+        def finish(output: Any) -> Any:
+            watcher(output)
+            torch.set_grad_enabled(False)
+            return _copied(output)
+
+        with self._before(stage.name, begin), self._after(stage.name, finish):
+            self._run_through(stage, [batch], shortcuts)
 
     def _runs_once(self, stage: Stage) -> bool:
         return stage.most_calls == 1 and stage.batches == len(self.batches)
@@ -186,13 +219,17 @@ class Replay:
             for shortcut in shortcuts.values():
                 for name in shortcut.blocks:
                     block = self.model.get_submodule(name)
-                    changes.enter_context(_returning(block, shortcut.outputs[batch]))
+                    changes.enter_context(
+                        replaced_forward(
+                            block, lambda *_, y=shortcut.outputs[batch], **__: _copied(y)
+                        )
+                    )
             self.model(*args, **kwargs)
 
     def _before(self, name: str, hook: Callable[..., None]) -> Any:
         return self.model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
 
-    def _after(self, name: str, hook: Callable[[Any], None]) -> Any:
+    def _after(self, name: str, hook: Callable[[Any], Any]) -> Any:
         return self.model.get_submodule(name).register_forward_hook(lambda _, x, y: hook(y))
 
 
@@ -209,9 +246,9 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _returning(block: nn.Module, output: Any) -> Iterator[None]:
+def replaced_forward(block: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     own = vars(block).get("forward")
-    vars(block)["forward"] = lambda *args, **kwargs: _copied(output)
+    vars(block)["forward"] = forward
     try:
         yield
     finally:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from ridgeline._torch import internals
 from ridgeline._torch.models import Model, check_model
 
 # Buffers that `state_dict` leaves out go in under this prefix: a meta model has no other source.
-_BUFFER = "ridgeline_buffer:"
+BUFFER = "ridgeline_buffer:"
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -47,7 +47,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         return model if loaded is inner else loaded
     tensors = files.read(Path(path))
     try:
-        prefixes = _sparse_prefixes(tensors)
+        prefixes = sparse_prefixes(tensors)
         layers = [_read_layer(model, tensors, prefix) for prefix in prefixes]
         targets = _match_rest(model, tensors, prefixes)
     except ValueError as error:
@@ -58,8 +58,9 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     for layer in layers:
         layer.put_in(swapper)
     result: Model = swapper.model
-    state = {key: tensors[key] for key in targets if not key.startswith(_BUFFER)}
+    state = {key: tensors[key] for key in targets if not key.startswith(BUFFER)}
     result.load_state_dict(state, strict=False)
+    selection.update_marks(result)
     return result
 
 
@@ -68,10 +69,10 @@ def _unsaved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for name in sorted(internals.unsaved_buffers(module)):
             buffer = internals.buffers(module).get(name)
             if buffer is not None and not (isinstance(module, SparseLinear) and name == "_packed"):
-                yield _BUFFER + f"{owner}.{name}".lstrip("."), buffer
+                yield BUFFER + f"{owner}.{name}".lstrip("."), buffer
 
 
-def _sparse_prefixes(tensors: dict[str, Tensor]) -> list[str]:
+def sparse_prefixes(tensors: Collection[str]) -> list[str]:
     """A tensor of the model's own may have one of these names, but hardly two."""
     suffixed = (key for key in tensors if key.rpartition(".")[2] in stored.KEYS)
     prefixes = dict.fromkeys(key[: key.rfind(".") + 1] for key in suffixed)
@@ -88,7 +89,7 @@ class _Layer:
         if isinstance(self.old, SparseLinear):
             self.old._hold(self.weight, self.scale)
         else:
-            swapper.swap(self.old, SparseLinear._of(self.weight, self.scale, self.old.bias))
+            swapper.swap(self.old, SparseLinear._in_place_of(self.old, self.weight, self.scale))
 
 
 def _read_layer(model: nn.Module, tensors: dict[str, Tensor], prefix: str) -> _Layer:
@@ -105,12 +106,14 @@ def _read_layer(model: nn.Module, tensors: dict[str, Tensor], prefix: str) -> _L
 
     for key in stored.KEYS:
         del tensors[prefix + key]
+    if getattr(tensors.get(prefix + "weight"), "shape", None) == stored.placeholder().shape:
+        del tensors[prefix + "weight"]
     if scale is not None:
         del tensors[prefix + "weight_scale"]
         tensors.pop(prefix + "input_scale", None)  # each call finds its own, per token
         zero_point = tensors.pop(prefix + "weight_zero_point", None)
         tensors.pop(prefix + "input_zero_point", None)
-        if zero_point is not None and zero_point.float().any():
+        if zero_point is not None and zero_point.reshape(-1).view(torch.uint8).any():
             raise ValueError(f"{prefix}weight_zero_point must be zero: quantisation is symmetric")
     if own.device.type == "meta":
         return _Layer(old, weight, scale)
@@ -132,29 +135,34 @@ def _match_rest(
     state = model.state_dict(keep_vars=True)
     wanted = {key: tensor for key, tensor in state.items() if key not in replaced}
     wanted |= {key: buffer for key, buffer in _unsaved_buffers(model) if buffer.is_meta}
-    unexpected = (key for key in tensors if key not in wanted and not key.startswith(_BUFFER))
+    unexpected = (key for key in tensors if key not in wanted and not key.startswith(BUFFER))
     _refuse("the model has no", unexpected)
 
     targets = {key: tensor for key, tensor in wanted.items() if key in tensors}
     # Tied tensors may be there once, or under each name.
     first_keys = {id(tensor): key for key, tensor in reversed(targets.items())}
     missing = [key for key, tensor in wanted.items() if id(tensor) not in first_keys]
-    _refuse("the file has no", (key for key in missing if not key.startswith(_BUFFER)))
+    _refuse("the file has no", (key for key in missing if not key.startswith(BUFFER)))
     _refuse(
         "build the model off the meta device, since the file has no values for",
-        (key.removeprefix(_BUFFER) for key in missing),
+        (key.removeprefix(BUFFER) for key in missing),
     )
     for key, target in targets.items():
         found = tensors[key]
-        if found.shape != target.shape or found.is_floating_point() != target.is_floating_point():
+        if found.shape != target.shape or _kind_of(found) != _kind_of(target):
             raise ValueError(
                 f"{key} is {tuple(found.shape)} {found.dtype}, but the model's is"
                 f" {tuple(target.shape)} {target.dtype}"
             )
+        stored.check_castable(key, found, target.dtype)
         first = first_keys[id(target)]
         if tensors[first] is not found and not torch.equal(tensors[first], found):
             raise ValueError(f"{first} and {key} differ, but the model ties them")
     return targets
+
+
+def _kind_of(tensor: Tensor) -> tuple[bool, bool]:
+    return tensor.is_floating_point(), tensor.is_complex()
 
 
 def _refuse(fault: str, keys: Iterable[str]) -> None:

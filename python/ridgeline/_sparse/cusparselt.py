@@ -56,8 +56,15 @@ def _cslt_sparse_mm(
     out_dtype: torch.dtype | None = None,
     transpose_result: bool = False,
     alg_id: int = 0,
+    split_k: int = 1,
+    split_k_mode: int = -1,
 ) -> Tensor:
-    """`ridgeline.sparse.matmul`. `alg_id=0` is the automatic choice."""
+    """`ridgeline.sparse.matmul`. `alg_id=0` is the automatic choice.
+
+    The last two only tune cuSPARSELt. Here the algorithm decides how columns are split.
+    """
+    check_operand("_cslt_sparse_mm", "split_k", split_k, int)
+    check_operand("_cslt_sparse_mm", "split_k_mode", split_k_mode, int)
     a = _opened("_cslt_sparse_mm", compressed_A, dense_B)
     return product.matmul(a, dense_B, bias, alpha, out_dtype, transpose_result, alg_id)
 

@@ -1,10 +1,13 @@
 """Named tensors in safetensors files, with a format version."""
 
+import contextlib
 import json
 import os
 import secrets
 import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -14,28 +17,30 @@ from torch import Tensor
 FORMAT_VERSION = 1
 # Under transformers' own name, a file could replace the dense one, and `from_pretrained` would open
 # it and make up the sparse layers' weights.
-_OUR_NAME, _THEIR_NAME = "sparse.safetensors", "model.safetensors"
+OUR_NAME, _THEIR_NAME = "sparse.safetensors", "model.safetensors"
 _VERSION_KEY = "ridgeline_format_version"
 _ALIASES_KEY = "ridgeline_aliases"
 
 
-def write(tensors: dict[str, Tensor], path: Path) -> None:
-    """The file is replaced whole, or not at all. A tensor under several names is stored once."""
-    path = (path / _OUR_NAME if path.is_dir() else path).resolve()
-    unique, aliases = _without_aliases(tensors)
-    metadata = {
+def metadata() -> dict[str, str]:
+    return {
         "format": "pt",
         "sparsity_format": "sparse-24-bitmask",
         _VERSION_KEY: str(FORMAT_VERSION),
-        _ALIASES_KEY: json.dumps(aliases),
     }
+
+
+def write(tensors: dict[str, Tensor], path: Path) -> None:
+    """The file is replaced whole, or not at all. A tensor under several names is stored once."""
+    path = (path / OUR_NAME if path.is_dir() else path).resolve()
+    unique, aliases = _without_aliases(tensors)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path}: the folder does not exist")
     draft = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         draft.touch(exist_ok=False)
         mode = draft.stat().st_mode  # safetensors may make a file that only its owner can read
-        safetensors.torch.save_file(unique, draft, metadata)
+        safetensors.torch.save_file(unique, draft, metadata() | {_ALIASES_KEY: json.dumps(aliases)})
         with draft.open("rb") as written:
             os.fsync(written.fileno())
         shutil.copymode(path, draft) if path.exists() else draft.chmod(mode)
@@ -70,7 +75,7 @@ def read(path: Path) -> dict[str, Tensor]:
     if not path.is_dir():
         return _read_file(path)
     index = path / f"{_THEIR_NAME}.index.json"
-    candidates = (path / _OUR_NAME, path / _THEIR_NAME, index)
+    candidates = (path / OUR_NAME, path / _THEIR_NAME, index)
     found = next((file for file in candidates if file.exists()), candidates[0])
     if found != index:
         return _read_file(found)
@@ -93,23 +98,51 @@ def _shard_names(index: Path) -> list[str]:
     raise ValueError(f"{index}: this must be JSON whose weight_map names files in its folder")
 
 
-def _read_file(path: Path) -> dict[str, Tensor]:
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     """safetensors checks the header against the file's length, and maps the file into memory."""
     path.open("rb").close()  # for the usual errors, with the file's name
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            version = metadata.get(_VERSION_KEY, "1")  # other tools write the first, unmarked
+            # Other tools write the first version, unmarked.
+            version = (file.metadata() or {}).get(_VERSION_KEY, "1")
             if version != str(FORMAT_VERSION):
                 raise ValueError(
                     f"{path}: its format version is {version}, and this release reads up to"
                     f" {FORMAT_VERSION}. Upgrade Ridgeline"
                 )
-            tensors = {name: file.get_tensor(name) for name in names}
+            yield file
     except (safetensors.SafetensorError, RuntimeError, TypeError) as error:
         raise ValueError(f"{path}: truncated, damaged or not safetensors ({error})") from None
+
+
+class Index:
+    """Reads a few tensors at a time. Each maps its file anew, and so leaves no pages behind."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self.dtypes: dict[str, str] = {}
+        """Of all tensors, as safetensors names them."""
+        self._paths: dict[str, Path] = {}
+        for path in paths:
+            with _opened(path) as file:
+                for name in file.keys():  # noqa: SIM118  (it is no dict)
+                    self.dtypes[name], self._paths[name] = file.get_slice(name).get_dtype(), path
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Those of them that there are."""
+        tensors = {}
+        for name in self._paths.keys() & names:
+            with _opened(self._paths[name]) as file:
+                tensors[name] = file.get_tensor(name)
+        return tensors
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    with _opened(path) as file:
+        notes, names = file.metadata() or {}, file.keys()
+        tensors = {name: file.get_tensor(name) for name in names}
     try:
-        aliases = json.loads(metadata.get(_ALIASES_KEY, "{}"))
+        aliases = json.loads(notes.get(_ALIASES_KEY, "{}"))
         return {alias: tensors[name] for alias, name in aliases.items()} | tensors
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise ValueError(f"{path}: {_ALIASES_KEY} must map names to tensors in the file") from None

@@ -43,6 +43,7 @@ class SparseLinear(nn.Linear):
     __module__ = "ridgeline.nn"  # the name that pickles keep
 
     weight_scale: Tensor | None
+    _was_conv1d = False
 
     def __init__(
         self,
@@ -87,12 +88,16 @@ class SparseLinear(nn.Linear):
         if isinstance(bias, Tensor):
             copy = bias.detach().to(dtype if dtype in FLOATS else matrix.dtype, copy=True)
             bias = nn.Parameter(copy, bias.requires_grad)
-        return cls._of(*pack(matrix, dtype), bias).train(linear.training)
+        layer = cls._in_place_of(linear, *pack(matrix, dtype))
+        layer.bias = bias
+        return layer.train(linear.training)
 
     @classmethod
-    def _of(cls, weight: SparseWeight, scale: Tensor | None, bias: Any) -> Self:
+    def _in_place_of(cls, dense: nn.Module, weight: SparseWeight, scale: Tensor | None) -> Self:
+        """It shares the dense layer's bias."""
         layer = cls.__new__(cls)
-        layer._build(weight, scale, bias)
+        layer._build(weight, scale, dense.bias)
+        layer._was_conv1d = not isinstance(dense, nn.Linear)
         return layer
 
     def _build(self, weight: SparseWeight, scale: Tensor | None, bias: Any) -> None:
@@ -125,7 +130,7 @@ class SparseLinear(nn.Linear):
             nn.init.zeros_(self.bias)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, dtype={self.weight.dtype}"
+        return f"{super().extra_repr()}, dtype={self.weight.dtype}, sparsity=2:4"
 
     def _hold(self, weight: SparseWeight, scale: Tensor | None, in_place: bool = True) -> None:
         """In place where it can be, so that a captured graph sees the new weight."""

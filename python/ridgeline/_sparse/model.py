@@ -10,6 +10,7 @@ from torch import nn
 from ridgeline._progress import with_progress
 from ridgeline._sparse import selection
 from ridgeline._sparse.calibration import Replay, Stage, as_batches
+from ridgeline._sparse.fitting import Fitter
 from ridgeline._sparse.layer import SparseLinear, dense_matrix, pack
 from ridgeline._sparse.ops import EIGHT_BIT, FLOATS, check_weight_dtype
 from ridgeline._sparse.pruning import METHODS
@@ -27,10 +28,11 @@ def sparsify(
 ) -> Model:
     """Prunes the model's linear layers to 2:4 and swaps them for SparseLinear, in place.
 
-    `method` is "magnitude", "wanda" or "sparsegpt". The last two need `calibration`: batches, each
-    a tensor, a tuple of arguments or a dict of keyword arguments. An 8-bit `dtype` quantises the
-    sparse layers, and a wider one casts the whole model. Tied weights, the output head and the
-    modules named in `exclude` stay dense. What was skipped is reported on standard error.
+    `method` is "magnitude", "wanda", "sparsegpt" or "reconstruct". All but the first need
+    `calibration`: batches, each a tensor, a tuple of arguments or a dict of keyword arguments. A
+    weight that is 2:4 already is packed as it is. An 8-bit `dtype` quantises the sparse layers, and
+    a wider one casts the whole model. Tied weights, the output head and the modules named in
+    `exclude` stay dense. What was skipped is reported on standard error.
     """
     check_model("sparsify", model)
     if not isinstance(method, str) or method not in METHODS:
@@ -46,7 +48,13 @@ def sparsify(
         if matrix.is_meta or not matrix.isfinite().all():
             fault = "is on the meta device" if matrix.is_meta else "has Inf or NaN"
             raise ValueError(f"sparsify: the weight of {name!r} {fault}")
+    if method == "reconstruct" and any(p.is_inference() for p in model.parameters()):
+        raise ValueError('sparsify: "reconstruct" needs a model built outside inference mode')
 
+    if calibration is None:
+        read = [name for name in names if selection.multiplied_by_parent(model, name)]
+        skipped |= dict.fromkeys(read, "the model multiplies by its weight itself")
+        names = [name for name in names if name not in skipped]
     replay, stages = None, [Stage(name, [name]) for name in names]
     # Magnitude too gains from a survey: a layer that is never called has its weight read instead.
     if calibration is not None and names:
@@ -56,8 +64,12 @@ def sparsify(
     skipped |= {name: "calibration never calls it" for name in names if name not in pruned}
 
     swapper = selection.Swapper(model)
-    for stage in with_progress(stages, lambda stage: f"pruning {stage.name}"):
-        _prune_stage(swapper, stage, method, replay, dtype)
+    fitter = Fitter(replay) if replay is not None and method == "reconstruct" else None
+    try:
+        for stage in with_progress(stages, lambda stage: f"pruning {stage.name}"):
+            _prune_stage(swapper, stage, method, replay, fitter, dtype)
+    finally:  # an interrupted model is partly sparse
+        selection.update_marks(swapper.model)
     result: Model = swapper.model
     if dtype in FLOATS:
         _cast(result, dtype)
@@ -72,16 +84,26 @@ def _prune_stage(
     stage: Stage,
     method: str,
     replay: Replay | None,
+    fitter: Fitter | None,
     dtype: torch.dtype | None,
 ) -> None:
     layers = {name: swapper.model.get_submodule(name) for name in stage.layers}
-    pruners = {name: METHODS[method](dense_matrix(layer)) for name, layer in layers.items()}
+    matrices = {name: dense_matrix(layer) for name, layer in layers.items()}
+    pruners = {name: METHODS[method](m) for name, m in matrices.items() if not _is_two_four(m)}
     if replay is not None and method != "magnitude":
         replay.show(stage, {name: pruner.watch for name, pruner in pruners.items()})
+    pruned = {name: pruners.pop(name).pruned() for name in list(pruners)}
+    if fitter is not None:
+        fitter.note_targets(stage)
+    matrices |= fitter.fitted(stage, pruned) if fitter is not None and pruned else pruned
     for name, layer in layers.items():
-        matrix = pruners.pop(name).pruned()
+        matrix = matrices.pop(name)
         weight, scale = pack(matrix, dtype if dtype in EIGHT_BIT else matrix.dtype)
-        swapper.swap(layer, SparseLinear._of(weight, scale, layer.bias))
+        swapper.swap(layer, SparseLinear._in_place_of(layer, weight, scale))
+
+
+def _is_two_four(matrix: torch.Tensor) -> bool:
+    return bool(((matrix != 0).unflatten(1, (-1, 4)).sum(-1, dtype=torch.uint8) <= 2).all())
 
 
 def _cast(model: nn.Module, dtype: torch.dtype) -> None:

@@ -89,4 +89,4 @@ def _prune_block(columns: Tensor, factor: Tensor) -> Tensor:
     return errors
 
 
-METHODS = {"magnitude": Magnitude, "wanda": Wanda, "sparsegpt": SparseGpt}
+METHODS = {"magnitude": Magnitude, "wanda": Wanda, "sparsegpt": SparseGpt, "reconstruct": SparseGpt}

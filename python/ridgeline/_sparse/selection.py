@@ -1,24 +1,44 @@
 """Which of a model's layers can become sparse, and the swap."""
 
+import ast
 import collections
+import functools
+import inspect
+import re
+import sys
+import textwrap
 from typing import Any
 
 from torch import Tensor, nn
 
+from ridgeline._sparse import pattern
 from ridgeline._sparse.layer import SparseLinear, dense_matrix, dense_types
 from ridgeline._sparse.ops import FLOATS
 from ridgeline._torch import internals
 from ridgeline._torch.models import is_replaced
 
 _HEAD_NAMES = {"classifier", "fc", "head", "heads", "lm_head", "qa_outputs", "score"}
+_PRODUCTS = {"addmm", "baddbmm", "bmm", "einsum", "matmul", "mm"}
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    hooks = (value for key, value in vars(layer).items() if key.endswith("_hooks"))
+    return any(hooks) or (is_replaced(layer) and pattern.of(layer) is None)
+
+
+def update_marks(model: nn.Module) -> None:
+    """Tells transformers' models, if there can be any, whether they are sparse now."""
+    if "transformers.modeling_utils" in sys.modules:
+        from ridgeline._sparse import quantizer
+
+        quantizer.mark(model)
 
 
 def why_irreplaceable(layer: nn.Module) -> str | None:
     """What would be lost or go wrong if a SparseLinear took this dense layer's place."""
     if type(layer) not in dense_types():
         return f"a {type(layer).__name__}, not a plain Linear or Conv1D"
-    hooks = (value for key, value in vars(layer).items() if key.endswith("_hooks"))
-    if any(hooks) or is_replaced(layer):
+    if has_hooks(layer):
         return "has hooks"
     weight: Any = layer.weight
     if type(weight) is not nn.Parameter:
@@ -37,14 +57,15 @@ def select(model: nn.Module, excluded: set[nn.Module]) -> tuple[list[str], dict[
         parameter for module in model.modules() for parameter in module.parameters(recurse=False)
     )
     heads = _heads(model, layers)
+    was_sparse = any(map(pattern.of, layers.values()))
 
     def why_not(layer: Any) -> str | None:
         if layer in excluded:
             return "excluded"
         if isinstance(layer, SparseLinear):
             return "sparse already"
-        if layer in heads:
-            return "the output head"
+        if pattern.of(layer) is None and (layer in heads or was_sparse):
+            return "the output head" if layer in heads else "dense before densify"
         return why_irreplaceable(layer) or ("its weight is tied" * (owners[layer.weight] > 1))
 
     reasons = {name: why_not(layer) for name, layer in layers.items()}
@@ -64,6 +85,30 @@ def _heads(model: nn.Module, layers: dict[str, nn.Module]) -> set[nn.Module]:
     return heads
 
 
+def multiplied_by_parent(model: nn.Module, name: str) -> bool:
+    """Whether its parent's source takes the layer's weight for a product of its own."""
+    parent, _, child = name.rpartition(".")
+    kinds = type(model.get_submodule(parent)).__mro__
+    return any(child in _multiplied_children(kind) for kind in kinds)
+
+
+@functools.lru_cache(maxsize=256)
+def _multiplied_children(kind: type) -> set[str]:
+    try:
+        nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind))))
+    except (OSError, SyntaxError, TypeError):
+        return set()
+    operands: list[ast.expr] = []
+    for node in nodes:
+        match node:
+            case ast.BinOp(op=ast.MatMult()):
+                operands += [node.left, node.right]
+            case ast.Call(func=ast.Attribute(attr=function)) if function in _PRODUCTS:
+                operands += node.args
+    found = (re.match(r"self\.(\w+)\.weight\b", ast.unparse(operand)) for operand in operands)
+    return {each[1] for each in found if each}
+
+
 class Swapper:
     """Replaces a model's layers. One walk finds them all, since a model can have thousands."""
 
@@ -74,6 +119,9 @@ class Swapper:
         for parent in model.modules():
             for name, child in internals.children(parent).items():
                 self._places[child].append((parent, name))
+
+    def parents(self, layer: nn.Module) -> list[nn.Module]:
+        return [parent for parent, _ in self._places[layer]]
 
     def swap(self, old: nn.Module, new: nn.Module) -> None:
         """Under every name that `old` has. It is then forgotten, so its weight can be freed."""

@@ -16,6 +16,18 @@ def write(weight: SparseWeight) -> dict[str, Tensor]:
     return dict(zip(KEYS, (*to_bitmask(weight), shape), strict=True))
 
 
+def placeholder() -> Tensor:
+    """For the key `weight`. Its shape stops a reader that would otherwise make the weight up."""
+    return torch.full((1,), torch.nan, device="cpu")
+
+
+def check_castable(key: str, tensor: Tensor, dtype: torch.dtype) -> None:
+    try:
+        tensor.reshape(-1)[:1].to(dtype)
+    except RuntimeError:
+        raise ValueError(f"{key} is {tensor.dtype}, which cannot be cast to {dtype}") from None
+
+
 def read(
     state: Mapping[str, Tensor], prefix: str, shape: tuple[int, int]
 ) -> tuple[SparseWeight, Tensor | None]:
@@ -51,4 +63,5 @@ def _tensor(state: Mapping[str, Tensor], key: str, *shapes: tuple[int, ...]) -> 
         raise ValueError(f"the tensor {key} is missing")
     if tensor.shape not in shapes:
         raise ValueError(f"{key} must have the shape {shapes[0]}, got {tuple(tensor.shape)}")
+    check_castable(key, tensor, torch.float32)
     return tensor

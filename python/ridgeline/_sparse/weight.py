@@ -11,10 +11,19 @@ from ridgeline._sparse.ops import DTYPES, Form, check_weight_dtype, form_of
 from ridgeline._torch import ops
 from ridgeline._torch.errors import call_clearly
 
-_ADVICE = "Use its to_dense(), or name its layer in sparsify's exclude"
+_ADVICE = (
+    "Use its to_dense(), call ridgeline.sparse.densify(model) first, or name its layer in"
+    " sparsify's exclude"
+)
 
 
-class SparseWeight:
+class _Advising(type):
+    def __format__(cls, specification: str) -> str:
+        """Where other libraries refuse the class, as PEFT's DoRA does, their message then helps."""
+        return format(f"{cls!r} (ridgeline.sparse.densify makes dense weights)", specification)
+
+
+class SparseWeight(metaclass=_Advising):
     """A 2:4 matrix in the kernels' packing, which is private. `compress` makes one."""
 
     __module__ = "ridgeline.sparse"  # the name that pickles keep

@@ -236,6 +236,12 @@ def test_bad_metadata_is_refused(saved, metadata, cause):
     assert_refused(saved, cause)
 
 
+@pytest.mark.parametrize("key", ["body.0.bias", "body.0.weight_scale"])
+def test_a_dtype_that_cannot_be_cast_is_refused(saved, key):
+    rewrite(saved, {key: torch.zeros(8, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)})
+    assert_refused(saved, f"{key} is torch.float4_e2m1fn_x2, which cannot be cast")
+
+
 def test_a_meta_model_is_never_left_without_values(saved):
     rewrite(saved, {"ridgeline_buffer:offsets": None})
     with pytest.raises(ValueError, match=r"off the meta device.*offsets"):

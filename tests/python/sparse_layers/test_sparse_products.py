@@ -165,6 +165,7 @@ def test_search_and_the_cusparselt_calls(dtype, device):
     for alg_id in (0, *best):
         found = compat._cslt_sparse_mm(compressed.cpu().to(device), *arguments, alg_id)
         assert_product(found, x, dense, *arguments[1:3])
+    assert torch.equal(compat._cslt_sparse_mm(compressed, *arguments, alg_id, 1, -1), found)
 
 
 @every_dtype

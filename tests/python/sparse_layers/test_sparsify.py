@@ -9,8 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ridgeline import sparse
-from ridgeline.nn import SparseLinear
-from sparse_oracle import FLOAT8, masked_dense, same
+from sparse_oracle import FLOAT8, masked_dense, same, sparse_names, tiny
 
 METHODS = ["magnitude", "wanda", "sparsegpt"]
 
@@ -18,10 +17,6 @@ METHODS = ["magnitude", "wanda", "sparsegpt"]
 def correlated(tokens, features, device="cpu"):
     mixing = torch.randn(features, features) * torch.logspace(-1, 0, features)[:, None]
     return (torch.randn(tokens, features) @ mixing * torch.rand(features)).to(device)
-
-
-def sparse_names(model):
-    return [name for name, module in model.named_modules() if isinstance(module, SparseLinear)]
 
 
 def test_wanda_weighs_by_the_norm_of_each_input_feature(device):
@@ -184,18 +179,6 @@ def test_sixteen_bit_weights_take_nine_sixteenths(device):
     assert held == 3 * 256 * 256 * 2 * 9 / 16
 
 
-def tiny(kind):
-    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
-    if kind == "t5":
-        config = transformers.T5Config(**sizes, d_ff=64, d_kv=8, num_decoder_layers=3)
-        return transformers.T5ForConditionalGeneration(config).eval()
-    config = transformers.AutoConfig.for_model(kind, **sizes, intermediate_size=64)
-    task = (
-        transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
-    )
-    return task.from_config(config).eval()
-
-
 @pytest.mark.parametrize(("kind", "count"), [("gpt2", 12), ("llama", 21), ("bert", 19), ("t5", 48)])
 def test_transformers_match_their_masked_dense_model(kind, count, device):
     dense, tokens = tiny(kind).to(device), torch.randint(50, (4, 2, 9), device=device)
@@ -251,6 +234,52 @@ def test_calibration_spares_a_layer_whose_weight_the_model_reads():
     model = sparse.sparsify(copy.deepcopy(dense), "magnitude", [tokens])
     assert sparse_names(model)
     torch.testing.assert_close(model(tokens).logits, masked_dense(model, dense)(tokens).logits)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_without_calibration_the_source_shows_such_a_layer(training, capsys):
+    config = transformers.MambaConfig(vocab_size=16, hidden_size=64, num_hidden_layers=1)
+    dense, tokens = transformers.MambaForCausalLM(config).train(training), torch.arange(8)[None]
+    model = sparse.sparsify(copy.deepcopy(dense))
+    assert "its weight itself): backbone.layers.0.mixer.dt_proj\n" in capsys.readouterr().err
+    assert len(sparse_names(model)) == 3
+    found, expected = (m(tokens, use_cache=False) for m in (model, masked_dense(model, dense)))
+    torch.testing.assert_close(found.logits, expected.logits)
+
+
+@pytest.mark.parametrize("method", [*METHODS, "reconstruct"])
+def test_a_weight_that_is_two_four_is_packed_as_it_is(method, device):
+    dense = nn.Linear(16, 8, device=device, dtype=torch.float16)
+    dense.weight.data = sparse.prune(dense.weight * (torch.rand(8, 16, device=device) < 0.7))
+    layer = sparse.sparsify(dense, method, correlated(40, 16, device).half().split(8))
+    assert same(layer.weight.to_dense(), dense.weight.detach())
+
+
+@pytest.mark.parametrize("wiring", ["chain", "backwards", "residual", "in place", "twice"])
+def test_reconstruct_comes_closer_than_sparsegpt(wiring):
+    dense, (*batches, unseen) = Blocks(wiring), correlated(21 * 64, 8).split(64)
+    models = [
+        sparse.sparsify(copy.deepcopy(dense), m, batches) for m in ("sparsegpt", "reconstruct")
+    ]
+    worse, better = ((model(unseen) - dense(unseen)).norm() for model in models)
+    assert better < worse
+    assert all(p.grad is None and p.requires_grad for p in models[1].parameters())
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("gpt2", torch.float32), ("llama", torch.float16), ("t5", torch.float32)]
+)
+def test_reconstruct_on_transformers(kind, dtype, device):
+    dense, tokens = tiny(kind).to(device, dtype), torch.randint(50, (8, 8, 16), device=device)
+    keys = ["input_ids"] + ["decoder_input_ids"] * (kind == "t5")
+    *batches, unseen = (dict.fromkeys(keys, batch) for batch in tokens)
+    errors = []
+    for method in ("sparsegpt", "reconstruct"):
+        model = copy.deepcopy(dense)
+        with torch.inference_mode():
+            sparse.sparsify(model, method, batches)
+        errors.append((model(**unseen).logits - dense(**unseen).logits).float().norm())
+    assert errors[1] < errors[0]
 
 
 def test_a_second_call_quantises():

@@ -11,6 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import ridgeline.transformers  # noqa: F401
 from ridgeline import sparse
 from ridgeline._cli import main
 from ridgeline._cli.sparsify import _windows
@@ -47,8 +48,6 @@ def test_gpt2_is_pruned_saved_and_generates_in_a_new_process(text, tmp_path, cap
     assert 10 < before < 100
     assert before < after
 
-    with pytest.raises(OSError, match="no file named"):  # rather than make up weights
-        transformers.AutoModelForCausalLM.from_pretrained(out)
     subprocess.run([sys.executable, "-c", GENERATE, out, tmp_path / "result.pt"], check=True)
     generated, tokens, logits = torch.load(tmp_path / "result.pt")
     assert generated.startswith(PROMPT)
@@ -64,7 +63,7 @@ def small_model(config, folder):
     return str(folder)
 
 
-def test_each_method_saves_its_own_weights(text, tmp_path, monkeypatch):
+def test_each_method_saves_its_own_weights(text, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("ridgeline._cli.sparsify.default_device", lambda: torch.device("cpu"))
     config = transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2)
     model = small_model(config, tmp_path / "dense")
@@ -77,6 +76,9 @@ def test_each_method_saves_its_own_weights(text, tmp_path, monkeypatch):
         found = sparse.load(copy.deepcopy(dense), tmp_path / method)
         expected = sparse.sparsify(copy.deepcopy(dense), method, seen.split(1))
         assert torch.equal(found(seen[:1, :64]).logits, expected(seen[:1, :64]).logits)
+    found = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / method)
+    assert torch.equal(found(seen[:1, :64]).logits, expected(seen[:1, :64]).logits)
+    assert re.search(r"unlike\nbefore( +[\d.]+){2}\nafter( +[\d.]+){2}", capsys.readouterr().out)
 
 
 def test_a_cast_saves_the_model_that_a_user_loads(text, tmp_path):
@@ -128,6 +130,8 @@ def test_perplexity_uses_no_token_of_the_calibration(count, samples, text):
         ({"text": "missing.txt"}, "UTF-8 text file: missing.txt"),
         ({"text": "latin.txt"}, "UTF-8 text file: latin.txt"),
         ({"text": "short.txt"}, "at least 80 are needed"),
+        ({"unlike": "missing.txt"}, "--unlike must name a UTF-8 text file"),
+        ({"unlike": "short.txt"}, "at least 16 are needed"),
         ({"model": "./empty"}, "cannot load ./empty"),
         ({"samples": "0"}, "--samples must be at least 1"),
     ],
@@ -140,8 +144,21 @@ def test_mistakes_are_refused_before_anything_is_written(
     (folder / "latin.txt").write_bytes("café".encode("latin-1"))
     (folder / "short.txt").write_text("Too short.")
     (folder / "empty").mkdir()
-    given = {"model": GPT2, "out": "out", "text": "text.txt", "samples": "1"} | change
-    options = ["--calibration", given["text"], "--samples", given["samples"]]
+    given = {
+        "model": GPT2,
+        "out": "out",
+        "text": "text.txt",
+        "unlike": "text.txt",
+        "samples": "1",
+    } | change
+    options = [
+        "--calibration",
+        given["text"],
+        "--unlike",
+        given["unlike"],
+        "--samples",
+        given["samples"],
+    ]
     assert main(["sparsify", given["model"], given["out"], *options]) == 2
     assert message in capsys.readouterr().err
     assert not (folder / "out").exists()

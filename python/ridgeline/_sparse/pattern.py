@@ -1,0 +1,162 @@
+"""Keeps a dense layer's pruned weights at zero while it trains.
+
+Their gradients are masked, so that clipping and an optimiser's state see only the kept weights.
+Some optimisers mix a matrix's elements all the same, so they are also zeroed after each step.
+
+Pickled models name this file's classes and hooks, which must stay here.
+"""
+
+import functools
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ridgeline._torch import internals
+
+_patterns: weakref.WeakSet["Pattern"] = weakref.WeakSet()
+
+
+def _pruned(bitmask: Tensor, columns: int) -> Tensor:
+    bits = torch.arange(8, dtype=torch.uint8, device=bitmask.device)
+    return (bitmask[..., None] >> bits & 1).flatten(1)[:, :columns] == 0
+
+
+class _MaskGradient(torch.autograd.Function):
+    """A product with the mask would be kept for backward, which FSDP could not shard."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, bitmask: Tensor) -> Tensor:
+        ctx.save_for_backward(bitmask)
+        return matrix.view_as(matrix)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.masked_fill(_pruned(ctx.saved_tensors[0], grad.shape[1]), 0), None
+
+
+class Pattern:
+    """The layer's `forward`."""
+
+    def __init__(self, layer: Any, bitmask: Tensor) -> None:
+        self.layer, self.bitmask = layer, bitmask
+        _watch()
+        _patterns.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pattern, (self.layer, self.bitmask)
+
+    def __call__(self, input: Tensor) -> Tensor:
+        matrix = self._transposed_if_conv1d(self.layer.weight)
+        matrix = _MaskGradient.apply(matrix, self._bitmask_on(matrix.device))
+        return nn.functional.linear(input, matrix, self.layer.bias)
+
+    def pruned(self, weight: Tensor) -> Tensor:
+        """True where a tensor shaped like the layer's weight must be zero."""
+        columns = self._transposed_if_conv1d(weight).shape[1]
+        return self._transposed_if_conv1d(_pruned(self._bitmask_on(weight.device), columns))
+
+    def _transposed_if_conv1d(self, matrix: Tensor) -> Tensor:
+        return matrix if isinstance(self.layer, nn.Linear) else matrix.T
+
+    def _bitmask_on(self, device: torch.device) -> Tensor:
+        """It is no buffer, since DistributedDataParallel would broadcast it in each step."""
+        self.bitmask = self.bitmask.to(device)
+        return self.bitmask
+
+
+def of(layer: nn.Module) -> Pattern | None:
+    found = vars(layer).get("forward")
+    return found if isinstance(found, Pattern) else None
+
+
+def keep(layer: nn.Module, bitmask: Tensor) -> None:
+    replicate = functools.partial(_replicate, layer)
+    vars(layer).update({"forward": Pattern(layer, bitmask), internals.REPLICATE: replicate})
+
+
+def _replicate(layer: Any) -> nn.Module:
+    """DataParallel's own copy would go on calling the original."""
+    replica: nn.Module = getattr(type(layer), internals.REPLICATE)(layer)
+    keep(replica, layer.forward.bitmask)
+    return replica
+
+
+@functools.cache
+def _watch() -> None:
+    register_optimizer_step_post_hook(_zero_pruned_weights)
+    nn.modules.module.register_module_module_registration_hook(_notice_adapter)
+
+
+@torch.no_grad()
+def _zero_pruned_weights(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    if not _patterns:
+        return
+    stepped = {id(parameter) for group in optimiser.param_groups for parameter in group["params"]}
+    for pattern in list(_patterns):
+        weight = internals.parameters(pattern.layer).get("weight")
+        if weight is None or id(weight) not in stepped:
+            continue
+        pruned = pattern.pruned(weight)
+        if hasattr(weight, "placements"):  # this rank has only its shard
+            pruned = sys.modules["torch.distributed.tensor"].distribute_tensor(
+                pruned.contiguous(), weight.device_mesh, weight.placements, src_data_rank=None
+            )
+        weight.masked_fill_(pruned, 0)
+
+
+def _notice_adapter(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == "base_layer" and child is not None and of(child) is not None:
+        tell_adapter(parent, child)
+
+
+def tell_adapter(wrapper: Any, layer: nn.Module) -> None:
+    """For PEFT's wrapper of a layer that is dense now."""
+    if hasattr(wrapper, "fan_in_fan_out"):
+        wrapper.fan_in_fan_out = not isinstance(layer, nn.Linear)
+    if of(layer) is not None:
+        wrapper.register_forward_pre_hook(_mask_adapters)
+
+
+def _mask_adapters(wrapper: Any, _: object) -> None:
+    """At each call, since adapters are added after the wrapper is built."""
+    if (pattern := of(wrapper.base_layer)) is not None:
+        for adapter in getattr(wrapper, "lora_A", ()):
+            wrapper.lora_variant.setdefault(adapter, MaskedLora(pattern.bitmask))
+
+
+class MaskedLora:
+    """A variant of LoRA for PEFT. Its update has the layer's pattern, so merging keeps it 2:4."""
+
+    def __init__(self, bitmask: Tensor) -> None:
+        self.bitmask = bitmask
+
+    def forward(
+        self, wrapper: Any, active_adapter: str, x: Tensor, result: Tensor, **_: object
+    ) -> Tensor:
+        bias = wrapper.lora_B[active_adapter].bias
+        bias = None if bias is None else bias * wrapper.scaling[active_adapter]
+        x = wrapper.lora_dropout[active_adapter](x)
+        return result + nn.functional.linear(x, self._matrix(wrapper, active_adapter), bias)
+
+    def merge_safe(self, wrapper: Any, adapter: str, weight: Tensor) -> Tensor:
+        return weight + self._update(wrapper, adapter).to(weight.dtype)
+
+    def merge_unsafe(self, wrapper: Any, adapter: str, weight: Tensor) -> None:
+        weight.data += self._update(wrapper, adapter)
+
+    def unmerge(self, wrapper: Any, adapter: str, weight: Tensor) -> Tensor:
+        return weight.data - self._update(wrapper, adapter).to(weight.dtype)
+
+    def _matrix(self, wrapper: Any, adapter: str) -> Tensor:
+        factors = wrapper.lora_B[adapter].weight, wrapper.lora_A[adapter].weight
+        matrix: Tensor = torch.mm(*factors) * wrapper.scaling[adapter]
+        self.bitmask = self.bitmask.to(matrix.device)
+        return matrix.masked_fill(_pruned(self.bitmask, matrix.shape[1]), 0)
+
+    def _update(self, wrapper: Any, adapter: str) -> Tensor:
+        matrix = self._matrix(wrapper, adapter).detach()
+        return matrix.T if wrapper.fan_in_fan_out else matrix
