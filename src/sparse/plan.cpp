@@ -22,6 +22,10 @@ constexpr double kStoreClocks = 0.0375;  // a result
 constexpr double kSendClocks = 0.32;     // a partial sum
 constexpr double kSplitClocks = 100;
 constexpr double kSharingClocks = 3260;
+constexpr double kHalvedTurn = 0.8;  // half a tile loads all of its tokens
+// With many tokens the card's power sets its clock, and each wgmma costs some whatever its width.
+constexpr double kPowerClocks = 56;
+constexpr int64_t kPowerTokens = 256;
 constexpr double kExposedShare = 0.37;  // of the times that should hide behind the longest
 
 constexpr int kMaxWarpStages = 5;
@@ -96,7 +100,7 @@ double estimate_clocks(const Plan& plan, const Sizes& sizes, const Gpu& gpu) {
   // Clusters of four do not fit into every part of the chip.
   const int usable =
       std::max(plan.splits == 4 ? gpu.multiprocessors * 10 / 11 : gpu.multiprocessors, 1);
-  const double turns = ceil_div(blocks, usable) - (plan.halved_jobs > 0 ? 0.5 : 0);
+  const double turns = ceil_div(blocks, usable) - (plan.halved_jobs > 0 ? 1 - kHalvedTurn : 0);
 
   const int multiplies = sizes.dtype == DType::float32 ? 3 : 1;
   const double step =
@@ -118,7 +122,10 @@ double estimate_clocks(const Plan& plan, const Sizes& sizes, const Gpu& gpu) {
   const double ending =
       kernel.rows() * std::min<double>(kernel.tokens, sizes.tokens) * kStoreClocks +
       (plan.splits - 1) * (kSplitClocks + kernel.rows() * kernel.tokens * kSendClocks);
-  return longest + kExposedShare * others + turns * ending + (plan.sharers - 1) * kSharingClocks;
+  const double steps = blocks * levels * kernel.bands * kBlockSteps / gpu.multiprocessors;
+  const double power = sizes.tokens > kPowerTokens ? steps * kPowerClocks : 0;
+  return longest + kExposedShare * others + power + turns * ending +
+         (plan.sharers - 1) * kSharingClocks;
 }
 
 }  // namespace

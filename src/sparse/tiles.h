@@ -37,6 +37,10 @@ struct Tile {
 
   /// Narrow tiles wait for memory, which two blocks on a multiprocessor hide better than one.
   constexpr int resident() const { return tokens <= 32 ? 2 : 1; }
+  /// Whether it can compute half of its rows alone. The largest has no registers to spare for that.
+  constexpr bool can_halve() const {
+    return engine == Engine::warpgroup && group_bands() == 2 && tokens <= 160;
+  }
   /// Whether the kernel can add up partial sums from the other blocks of a cluster.
   constexpr bool can_split() const { return engine == Engine::warpgroup && thread_sums() <= 64; }
 };
@@ -47,9 +51,10 @@ inline constexpr std::array kTiles{
     Tile{Engine::warpgroup, 1, 1, 128, 2}, Tile{Engine::warpgroup, 2, 2, 128, 2},
     Tile{Engine::warpgroup, 2, 2, 256, 1}, Tile{Engine::warpgroup, 2, 4, 128, 1},
     Tile{Engine::warpgroup, 2, 4, 160, 1}, Tile{Engine::warpgroup, 2, 4, 208, 1},
-    Tile{Engine::warp, 1, 1, 8, 4},        Tile{Engine::warp, 1, 1, 32, 2},
-    Tile{Engine::warp, 1, 2, 64, 1},       Tile{Engine::warp, 2, 4, 128, 1},
-    Tile{Engine::warp, 1, 1, 8, 1, 4},     Tile{Engine::warp, 1, 1, 16, 1, 4}};
+    Tile{Engine::warpgroup, 2, 2, 208, 1}, Tile{Engine::warp, 1, 1, 8, 4},
+    Tile{Engine::warp, 1, 1, 32, 2},       Tile{Engine::warp, 1, 2, 64, 1},
+    Tile{Engine::warp, 2, 4, 128, 1},      Tile{Engine::warp, 1, 1, 8, 1, 4},
+    Tile{Engine::warp, 1, 1, 16, 1, 4}};
 
 /// Hopper adds float8 products with 14 bits only, so its sums restart after this many blocks.
 inline constexpr int kFloat8Run = 2;
@@ -67,14 +72,12 @@ struct Kernel : Tile {
     return engine == Engine::warpgroup && dtype == DType::float8_e4m3fn;
   }
 
-  /// Whether it can compute half a tile. That makes up for the large tiles that float8 lacks.
-  constexpr bool can_halve() const { return restarts_sums() && group_bands() == 2; }
-
   /// float32 needs its operands in registers, to split them. Those and float8's second set of sums
   /// leave no room for the largest tiles.
   constexpr bool exists() const {
     const bool widens = dtype == DType::float32 || dtype == DType::float8_e4m3fn;
     if (engine == Engine::warp) return !widens || thread_sums() <= 64;
+    if (bands == 2 && tokens == 208) return restarts_sums();  // in place of 256 tokens
     return dtype != DType::float32 && thread_sums() + (widens ? band_sums() : 0) <= 208;
   }
 

@@ -22,6 +22,15 @@ _RESULTS = {
     torch.float8_e4m3fn: torch.bfloat16,
 }
 
+# The sizes of their feed-forward layers. Llama-3-8B's are measured first.
+_OTHER_MODELS = {
+    "Llama-2-7B": (11008, 4096),
+    "Llama-2-13B": (13824, 5120),
+    "Llama-3.2-1B": (8192, 2048),
+    "Llama-3.2-3B": (8192, 3072),
+    "Qwen2.5-7B": (18944, 3584),
+}
+
 Calls = list[Callable[[], Tensor]]
 
 
@@ -154,6 +163,7 @@ class EagerWorkload:
 def workloads(device: torch.device) -> list[Workload]:
     if device.type == "cuda":
         weights = [(4096, 4096), (14336, 4096), (4096, 14336)]
+        weights += [sizes for pair in _OTHER_MODELS.values() for sizes in (pair, pair[::-1])]
         tokens = [1, 16, 128, 1024, 8192]
         dtypes = [torch.bfloat16, torch.int8]
         if torch.cuda.get_device_capability(device) >= (8, 9):

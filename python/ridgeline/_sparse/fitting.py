@@ -11,7 +11,7 @@ from torch.utils import _pytree as trees
 
 from ridgeline._sparse.calibration import Replay, Stage, replaced_forward
 
-_PASSES = 3
+_PASSES, _SAMPLED_BATCHES = 3, 4
 _RATE = 0.007
 """Adam's first step, as a share of a typical weight."""
 
@@ -49,7 +49,7 @@ class Fitter:
         targets: list[list[Any]] = [[] for _ in self._replay.batches]
         earlier = None if self._previous is None else (self._previous, self._targets)
         for batch, outputs in enumerate(targets):
-            self._replay.visit(stage, batch, lambda y, kept=outputs: kept.append(y), earlier)
+            self._replay.visit(stage, batch, outputs.append, earlier)
         self._previous, self._targets = stage, targets
 
     @torch.inference_mode(False)
@@ -61,7 +61,7 @@ class Fitter:
         }
         with contextlib.ExitStack() as changes:
             for name, weight in weights.items():
-                layer = self._replay.model.get_submodule(name)
+                layer: Any = self._replay.model.get_submodule(name)
                 forward = functools.partial(_product, weight, layer.bias)
                 changes.enter_context(replaced_forward(layer, forward))
             before = self._sample_error(stage)
@@ -71,13 +71,12 @@ class Fitter:
         return {name: weight.detach().to(matrices[name].dtype) for name, weight in weights.items()}
 
     def _sample_error(self, stage: Stage) -> float:
-        errors: list[float] = []
-        for batch in [b for b, targets in enumerate(self._targets) if targets][:4]:
-            targets = iter(self._targets[batch])
-            self._replay.visit(
-                stage, batch, lambda y, t=targets: errors.append(_error(y, next(t)).item())
-            )
-        return sum(errors)
+        total = 0.0
+        for batch in [b for b, targets in enumerate(self._targets) if targets][:_SAMPLED_BATCHES]:
+            outputs: list[Any] = []
+            self._replay.visit(stage, batch, outputs.append)
+            total += sum(error.item() for error in map(_error, outputs, self._targets[batch]))
+        return total
 
     def _train(self, stage: Stage, weights: list[Tensor]) -> None:
         dropped = [weight == 0 for weight in weights]

@@ -80,7 +80,8 @@ class SparseLinear(nn.Linear):
                 "SparseLinear.from_dense: linear must be a dense nn.Linear or Conv1D, got"
                 f" {type(linear).__name__}"
             )
-        matrix, bias = dense_matrix(linear), linear.bias
+        bias: Any = linear.bias
+        matrix = dense_matrix(linear)
         dtype = matrix.dtype if dtype is None else dtype
         check_weight_dtype("SparseLinear.from_dense", "dtype", dtype)
         if matrix.dtype == torch.float64:
@@ -89,7 +90,7 @@ class SparseLinear(nn.Linear):
             copy = bias.detach().to(dtype if dtype in FLOATS else matrix.dtype, copy=True)
             bias = nn.Parameter(copy, bias.requires_grad)
         layer = cls._in_place_of(linear, *pack(matrix, dtype))
-        layer.bias = bias
+        layer.register_parameter("bias", bias)
         return layer.train(linear.training)
 
     @classmethod

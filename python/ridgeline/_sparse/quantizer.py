@@ -34,7 +34,7 @@ class _Unread(SparseLinear):
     """Has a sparse layer's size, for `device_map`, while transformers loads all but its weight."""
 
     @property
-    def weight(self) -> Any:
+    def weight(self) -> Any:  # type: ignore[override]
         """Something harmless for a model's initialisation to write to."""
         return torch.empty(self.out_features, self.in_features, device="meta")
 
@@ -119,7 +119,8 @@ class SparseQuantizer(HfQuantizer):  # type: ignore[misc]
         self.pre_quantized = False
 
     def _process_model_after_weight_loading(self, model: Any, **_: object) -> None:
-        index, layers, shapes = (vars(self).pop(key) for key in ("_index", "_layers", "_shapes"))
+        index, layers, shapes = self._index, self._layers, self._shapes
+        del self._index, self._layers, self._shapes
         # With any plug-in, transformers leaves this check out.
         for name, parameter in model.named_parameters():
             if parameter.shape != shapes.get(name, parameter.shape):

@@ -20,16 +20,21 @@ class Multiplier : Schedule {
     cuda::wait_for_previous_kernel();
     for (unsigned index = first_piece(); index < plan_.pieces(); index += plan_.clusters) {
       const Piece piece = piece_at(index);
-      if constexpr (k.can_halve()) bands_ = piece.halved ? 1 : kBands;
-      const int64_t band = piece.band + group_ * bands_;
+      const int bands = piece.halved ? 1 : kBands;
+      const int64_t band = piece.band + group_ * bands;
       if constexpr (k.can_split()) prefetch_terms(product_.epilogue, corner_of_thread(band, 0));
       sums_.clear();
-      for (int left = end_ - first_; left > 0; left -= k.depth) drain(left);
+      // Two loops, since a branch among the multiplies would make them run one at a time.
+      if (piece.halved) {
+        for (int left = end_ - first_; left > 0; left -= k.depth) drain<1>(left);
+      } else {
+        for (int left = end_ - first_; left > 0; left -= k.depth) drain<kBands>(left);
+      }
       if constexpr (k.can_split()) {
         if (split_ > 0) return send_sums();
         if (plan_.splits > 1) add_received_sums();
       }
-      sums_.store(product_.epilogue, corner_of_thread(band, piece.token), bands_);
+      sums_.store(product_.epilogue, corner_of_thread(band, piece.token), bands);
     }
   }
 
@@ -43,6 +48,7 @@ class Multiplier : Schedule {
   };
 
   /// Multiplies the next stage, which holds `left` levels if that is less than all, and frees it.
+  template <int kUsedBands>
   __device__ __forceinline__ void drain(int left) {
     constexpr Kernel k = kernel_of<T, kTile>();
     constexpr int kRun = k.restarts_sums() ? kFloat8Run : k.depth;
@@ -50,10 +56,10 @@ class Multiplier : Schedule {
     __syncwarp();
     if (k.depth == 1 || left >= k.depth) {
 #pragma unroll
-      for (int level = 0; level < k.depth; level += kRun) multiply<kRun>(level);
+      for (int level = 0; level < k.depth; level += kRun) multiply<kUsedBands, kRun>(level);
     } else {
 #pragma unroll 1
-      for (int level = 0; level < left; ++level) multiply<1>(level);
+      for (int level = 0; level < left; ++level) multiply<kUsedBands, 1>(level);
     }
     // Each lane has read codes from this block's stage. Only the tensor cores read what is shared.
     emptied().arrive_in(split_ + sharer_);
@@ -61,20 +67,20 @@ class Multiplier : Schedule {
     next_stage();
   }
 
-  template <int kLevels>
+  template <int kUsedBands, int kLevels>
   __device__ __forceinline__ void multiply(int first_level) {
     constexpr Kernel k = kernel_of<T, kTile>();
     constexpr int kSteps = kLevels * kBlockSteps;
-    const std::byte* blocks = stage() + k.block_at(group_ * bands_, first_level);
+    const std::byte* blocks = stage() + k.block_at(group_ * kUsedBands, first_level);
     const cuda::Operand<64> weights(blocks);
     const cuda::Operand<128> tokens(stage() + k.panel_at(first_level));
     const auto block_of = [k](int band, int step) {
       return k.block_at(band, step / kBlockSteps) - k.block_at(0, 0);
     };
 
-    std::uint32_t codes[kBands][kSteps];
+    std::uint32_t codes[kUsedBands][kSteps];
 #pragma unroll
-    for (int i = 0; i < kBands * kSteps; ++i) {
+    for (int i = 0; i < kUsedBands * kSteps; ++i) {
       const int band = i / kSteps, step = i % kSteps;
       codes[band][step] = load_codes<T>(blocks + block_of(band, step), step % kBlockSteps, thread_);
     }
@@ -89,8 +95,7 @@ class Multiplier : Schedule {
     };
 
     if constexpr (k.restarts_sums()) {
-      unrolled<kBands>([&](int band) {
-        if (band > 0 && bands_ == 1) return;
+      unrolled<kUsedBands>([&](int band) {
         cuda::pin(run_sums_);
         cuda::begin_multiplies();
         start(run_sums_, band, false);
@@ -100,11 +105,11 @@ class Multiplier : Schedule {
         for (int i = 0; i < kSums; ++i) sums_.of[band][i] += run_sums_[i];
       });
     } else {
-      unrolled<kBands>([&](int band) { cuda::pin(sums_.of[band]); });
+      unrolled<kUsedBands>([&](int band) { cuda::pin(sums_.of[band]); });
       cuda::begin_multiplies();
-      unrolled<kBands>([&](int band) { start(sums_.of[band], band, true); });
+      unrolled<kUsedBands>([&](int band) { start(sums_.of[band], band, true); });
       cuda::end_multiplies();
-      unrolled<kBands>([&](int band) { cuda::pin(sums_.of[band]); });
+      unrolled<kUsedBands>([&](int band) { cuda::pin(sums_.of[band]); });
     }
   }
 
@@ -140,7 +145,6 @@ class Multiplier : Schedule {
   }
 
   int group_;
-  int bands_ = kBands;  // of this group in this piece
   unsigned thread_ = cuda::held_thread() % kGroupThreads;
   ThreadSums<T, kBands, kSums> sums_;
   Sum<T> run_sums_[kSums] = {};

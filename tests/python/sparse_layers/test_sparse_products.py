@@ -190,10 +190,13 @@ def test_threads_give_the_same_bits(device):
 @pytest.mark.gpu
 @every_dtype
 @pytest.mark.parametrize(
-    "sizes", [(16900, 8196, 13), (4100, 14336, 130), (4096, 8192, 2100)], ids=str
+    "sizes", [(16900, 8196, 13), (4100, 14336, 130), (4096, 8192, 2100), (4100, 520, 1500)], ids=str
 )
 def test_the_whole_chip_with_long_rows(dtype, sizes):
-    """Some faults show only while many warpgroups compete for the tensor cores."""
+    """Some faults show only while many warpgroups compete for the tensor cores.
+
+    The last two sizes end in a short wave, whose tiles are halved.
+    """
     m, k, n = sizes
     dense, x = two_four(m, k, dtype, "cuda"), values((n, k), dtype, "cuda")
     a, out_dtype = sparse.compress(dense), torch.int32 if dtype == torch.int8 else torch.float32
