@@ -10,7 +10,7 @@ namespace ridgeline::sparse {
 namespace {
 
 // The cost model, in clocks of one multiprocessor. The values are fitted to rank the algorithms on
-// an H100 (docs/development.md), so none is a measurement of the part that it is named after.
+// an H100, so none is a measurement of the part that it is named after.
 constexpr double kDescriptorClocks = 33;  // a wgmma takes this, and half a clock a token
 constexpr double kWarpClocksPerToken = 1.2;
 constexpr double kIntakeBytes = 90;      // a clock, into one multiprocessor
@@ -22,10 +22,7 @@ constexpr double kStoreClocks = 0.0375;  // a result
 constexpr double kSendClocks = 0.32;     // a partial sum
 constexpr double kSplitClocks = 100;
 constexpr double kSharingClocks = 3260;
-constexpr double kHalvedTurn = 0.8;  // half a tile loads all of its tokens
-// With many tokens the card's power sets its clock, and each wgmma costs some whatever its width.
-constexpr double kPowerClocks = 56;
-constexpr int64_t kPowerTokens = 256;
+constexpr double kHalvedTurn = 0.65;    // half a tile still loads all of its tokens
 constexpr double kExposedShare = 0.37;  // of the times that should hide behind the longest
 
 constexpr int kMaxWarpStages = 5;
@@ -51,7 +48,8 @@ std::optional<Plan> configure(int tile, Cluster cluster, DType dtype, const Gpu&
   const int crowded = stages_for(kernel.resident());
   const int stages =
       std::min(crowded >= 3 ? crowded : stages_for(1), warpgroups ? kMaxStages : kMaxWarpStages);
-  if (stages < (warpgroups ? 3 : 2)) return {};
+  // Sharers wait for each other to free a stage, which takes one more to hide.
+  if (stages < (warpgroups ? 2 + cluster.sharers : 2)) return {};
   return Plan{.tile = tile,
               .splits = cluster.splits,
               .sharers = cluster.sharers,
@@ -122,10 +120,7 @@ double estimate_clocks(const Plan& plan, const Sizes& sizes, const Gpu& gpu) {
   const double ending =
       kernel.rows() * std::min<double>(kernel.tokens, sizes.tokens) * kStoreClocks +
       (plan.splits - 1) * (kSplitClocks + kernel.rows() * kernel.tokens * kSendClocks);
-  const double steps = blocks * levels * kernel.bands * kBlockSteps / gpu.multiprocessors;
-  const double power = sizes.tokens > kPowerTokens ? steps * kPowerClocks : 0;
-  return longest + kExposedShare * others + power + turns * ending +
-         (plan.sharers - 1) * kSharingClocks;
+  return longest + kExposedShare * others + turns * ending + (plan.sharers - 1) * kSharingClocks;
 }
 
 }  // namespace

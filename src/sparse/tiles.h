@@ -77,7 +77,7 @@ struct Kernel : Tile {
   constexpr bool exists() const {
     const bool widens = dtype == DType::float32 || dtype == DType::float8_e4m3fn;
     if (engine == Engine::warp) return !widens || thread_sums() <= 64;
-    if (bands == 2 && tokens == 208) return restarts_sums();  // in place of 256 tokens
+    if (bands == 2 && tokens == 208) return block.element_bytes == 1;  // 16 bits gain too little
     return dtype != DType::float32 && thread_sums() + (widens ? band_sums() : 0) <= 208;
   }
 
