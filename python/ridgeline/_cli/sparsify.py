@@ -136,14 +136,14 @@ def _windows(
     return windows[[i * rest // count for i in range(count)]], windows[rest:]
 
 
-def _windows_like(model: torch.Tensor, tokens: torch.Tensor, path: Path | None) -> torch.Tensor:
-    """As many and as long as those of `model`, if there are tokens enough."""
-    if len(tokens) < min(model.shape[1], _SHORTEST_WINDOW):
+def _windows_like(others: torch.Tensor, tokens: torch.Tensor, path: Path | None) -> torch.Tensor:
+    """As many and as long as `others`, if there are tokens enough."""
+    if len(tokens) < min(others.shape[1], _SHORTEST_WINDOW):
         raise UsageError(
             f"{path} has {len(tokens)} tokens, and at least {_SHORTEST_WINDOW} are needed"
         )
-    length = min(model.shape[1], len(tokens))
-    return tokens.unfold(0, length, length)[: len(model)]
+    length = min(others.shape[1], len(tokens))
+    return tokens.unfold(0, length, length)[: len(others)]
 
 
 @torch.no_grad()
@@ -158,10 +158,11 @@ def _perplexity(network: Any, windows: torch.Tensor) -> float:
 def _save(network: Any, tokenizer: Any, out: Path) -> None:
     (out.parent if _is_file_name(out) else out).mkdir(parents=True, exist_ok=True)
     if not _is_file_name(out):
-        from ridgeline._sparse.quantizer import SparseConfig
-
         network.config.dtype = network.dtype
-        network.config.quantization_config = SparseConfig(files.OUR_NAME)
+        network.config.quantization_config = {
+            "quant_method": files.QUANT_METHOD,
+            "weights": files.OUR_NAME,
+        }
         for part in (network.config, network.generation_config, tokenizer):
             part.save_pretrained(out)
     sparse.save(network, out)

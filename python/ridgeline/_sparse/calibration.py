@@ -132,36 +132,28 @@ class Replay:
             )
         self._is_checked = False
 
-    def visit(
-        self,
-        stage: Stage,
-        batch: int,
-        watcher: Callable[[Any], None],
-        earlier: tuple[Stage, list[list[Any]]] | None = None,
-        with_grad: bool = False,
-    ) -> None:
-        """Gives the watcher the stage's output at each call, after `show`.
-
-        `earlier` has a stage and its outputs, to go on from if it is all that feeds this one.
-        """
+    def outputs(
+        self, stage: Stage, batch: int, learn: Callable[[Any], None] | None = None
+    ) -> list[Any]:
+        """Of each call of the stage that was shown last. `learn` gets them with their gradients."""
         if not self._is_checked:
             self._drop_wrong_shortcuts(stage)
             self._is_checked = True
-        shortcuts = dict(self.shortcuts)
-        for container, known in self.shortcuts.items():
-            if earlier is not None and known.blocks[-1] == earlier[0].name:
-                shortcuts[container] = _Shortcut(known.blocks, [calls[0] for calls in earlier[1]])
+        outputs = []
 
         def begin(*_: object) -> None:
-            torch.set_grad_enabled(with_grad)
+            torch.set_grad_enabled(learn is not None)
 
         def finish(output: Any) -> Any:
-            watcher(output)
+            if learn is not None:
+                learn(output)
             torch.set_grad_enabled(False)
+            outputs.append(_copied(output))
             return _copied(output)
 
         with self._before(stage.name, begin), self._after(stage.name, finish):
-            self._run_through(stage, [batch], shortcuts)
+            self._run_through(stage, [batch], self.shortcuts)
+        return outputs
 
     def _runs_once(self, stage: Stage) -> bool:
         return stage.most_calls == 1 and stage.batches == len(self.batches)

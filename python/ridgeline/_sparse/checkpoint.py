@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
         return model if loaded is inner else loaded
     tensors = files.read(Path(path))
     try:
-        prefixes = sparse_prefixes(tensors)
+        prefixes = stored.prefixes_in(tensors)
         layers = [_read_layer(model, tensors, prefix) for prefix in prefixes]
         targets = _match_rest(model, tensors, prefixes)
     except ValueError as error:
@@ -60,7 +60,6 @@ def load(model: Model, path: str | os.PathLike[str]) -> Model:
     result: Model = swapper.model
     state = {key: tensors[key] for key in targets if not key.startswith(BUFFER)}
     result.load_state_dict(state, strict=False)
-    selection.update_marks(result)
     return result
 
 
@@ -70,13 +69,6 @@ def _unsaved_buffers(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             buffer = internals.buffers(module).get(name)
             if buffer is not None and not (isinstance(module, SparseLinear) and name == "_packed"):
                 yield BUFFER + f"{owner}.{name}".lstrip("."), buffer
-
-
-def sparse_prefixes(tensors: Collection[str]) -> list[str]:
-    """A tensor of the model's own may have one of these names, but hardly two."""
-    suffixed = (key for key in tensors if key.rpartition(".")[2] in stored.KEYS)
-    prefixes = dict.fromkeys(key[: key.rfind(".") + 1] for key in suffixed)
-    return [p for p in prefixes if sum(p + key in tensors for key in stored.KEYS) > 1]
 
 
 @dataclasses.dataclass
@@ -106,7 +98,7 @@ def _read_layer(model: nn.Module, tensors: dict[str, Tensor], prefix: str) -> _L
 
     for key in stored.KEYS:
         del tensors[prefix + key]
-    if getattr(tensors.get(prefix + "weight"), "shape", None) == stored.placeholder().shape:
+    if stored.has_placeholder(tensors, prefix):
         del tensors[prefix + "weight"]
     if scale is not None:
         del tensors[prefix + "weight_scale"]

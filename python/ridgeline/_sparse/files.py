@@ -14,33 +14,34 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from ridgeline._sparse import stored
+
 FORMAT_VERSION = 1
-# Under transformers' own name, a file could replace the dense one, and `from_pretrained` would open
-# it and make up the sparse layers' weights.
+QUANT_METHOD = "ridgeline"
+"""What transformers' configurations call this format."""
+# Under transformers' own name, `save` could replace a folder's dense weights.
 OUR_NAME, _THEIR_NAME = "sparse.safetensors", "model.safetensors"
 _VERSION_KEY = "ridgeline_format_version"
 _ALIASES_KEY = "ridgeline_aliases"
-
-
-def metadata() -> dict[str, str]:
-    return {
-        "format": "pt",
-        "sparsity_format": "sparse-24-bitmask",
-        _VERSION_KEY: str(FORMAT_VERSION),
-    }
 
 
 def write(tensors: dict[str, Tensor], path: Path) -> None:
     """The file is replaced whole, or not at all. A tensor under several names is stored once."""
     path = (path / OUR_NAME if path.is_dir() else path).resolve()
     unique, aliases = _without_aliases(tensors)
+    metadata = {
+        "format": "pt",
+        "sparsity_format": "sparse-24-bitmask",
+        _VERSION_KEY: str(FORMAT_VERSION),
+        _ALIASES_KEY: json.dumps(aliases),
+    }
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path}: the folder does not exist")
     draft = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         draft.touch(exist_ok=False)
         mode = draft.stat().st_mode  # safetensors may make a file that only its owner can read
-        safetensors.torch.save_file(unique, draft, metadata() | {_ALIASES_KEY: json.dumps(aliases)})
+        safetensors.torch.save_file(unique, draft, metadata)
         with draft.open("rb") as written:
             os.fsync(written.fileno())
         shutil.copymode(path, draft) if path.exists() else draft.chmod(mode)
@@ -77,6 +78,12 @@ def read(path: Path) -> dict[str, Tensor]:
     index = path / f"{_THEIR_NAME}.index.json"
     candidates = (path / OUR_NAME, path / _THEIR_NAME, index)
     found = next((file for file in candidates if file.exists()), candidates[0])
+    if found == candidates[0] and any(
+        map(_is_from_save_pretrained, path.glob("model*.safetensors"))
+    ):
+        raise ValueError(
+            f"{path} has both {OUR_NAME} and the files of save_pretrained. Remove the older"
+        )
     if found != index:
         return _read_file(found)
     tensors: dict[str, Tensor] = {}
@@ -86,6 +93,13 @@ def read(path: Path) -> dict[str, Tensor]:
             raise ValueError(f"{path / name}: {min(repeated)} is in another shard too")
         tensors |= shard
     return tensors
+
+
+def _is_from_save_pretrained(path: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        names = Index([path]).dtypes
+        return any(f"{prefix}weight" in names for prefix in stored.prefixes_in(names))
+    return False
 
 
 def _shard_names(index: Path) -> list[str]:

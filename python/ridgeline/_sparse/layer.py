@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ridgeline._sparse import stored
+from ridgeline._sparse import pretrained, stored
 from ridgeline._sparse.operands import layer_linear
 from ridgeline._sparse.ops import EIGHT_BIT, FLOATS, check_weight_dtype
 from ridgeline._sparse.plain import quantize_rows
@@ -103,6 +103,7 @@ class SparseLinear(nn.Linear):
 
     def _build(self, weight: SparseWeight, scale: Tensor | None, bias: Any) -> None:
         nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
+        pretrained.wrap_methods()
         self.out_features, self.in_features = weight.shape
         self.register_parameter("bias", bias)
         self.register_buffer("_packed", _usable_in_training(weight._packed), persistent=False)
@@ -187,6 +188,8 @@ class SparseLinear(nn.Linear):
         if len(rest) == len(state_dict):
             missing_keys.extend(keys)
         else:
+            if stored.has_placeholder(rest, prefix):
+                del rest[prefix + "weight"]
             assign = local_metadata.get("assign_to_params_buffers", False)
             try:
                 weight, scale = self._read(state_dict, prefix, assign)
@@ -216,6 +219,7 @@ class SparseLinear(nn.Linear):
         return state | {"_buffers": self._buffers | {"_packed": self.weight}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        pretrained.wrap_methods()
         weight = state["_buffers"]["_packed"]
         buffers = state["_buffers"] | {"_packed": weight._packed}
         super().__setstate__(state | {"_buffers": buffers, "_form": weight._form})

@@ -1,6 +1,7 @@
 """From a dense model to a sparse one."""
 
 import sys
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,9 +9,9 @@ import torch
 from torch import nn
 
 from ridgeline._progress import with_progress
-from ridgeline._sparse import selection
+from ridgeline._sparse import pattern, selection
 from ridgeline._sparse.calibration import Replay, Stage, as_batches
-from ridgeline._sparse.fitting import Fitter
+from ridgeline._sparse.fitting import fitted
 from ridgeline._sparse.layer import SparseLinear, dense_matrix, pack
 from ridgeline._sparse.ops import EIGHT_BIT, FLOATS, check_weight_dtype
 from ridgeline._sparse.pruning import METHODS
@@ -64,12 +65,8 @@ def sparsify(
     skipped |= {name: "calibration never calls it" for name in names if name not in pruned}
 
     swapper = selection.Swapper(model)
-    fitter = Fitter(replay) if replay is not None and method == "reconstruct" else None
-    try:
-        for stage in with_progress(stages, lambda stage: f"pruning {stage.name}"):
-            _prune_stage(swapper, stage, method, replay, fitter, dtype)
-    finally:  # an interrupted model is partly sparse
-        selection.update_marks(swapper.model)
+    for stage in with_progress(stages, lambda stage: f"pruning {stage.name}"):
+        _prune_stage(swapper, stage, method, replay, dtype)
     result: Model = swapper.model
     if dtype in FLOATS:
         _cast(result, dtype)
@@ -84,18 +81,24 @@ def _prune_stage(
     stage: Stage,
     method: str,
     replay: Replay | None,
-    fitter: Fitter | None,
     dtype: torch.dtype | None,
 ) -> None:
     layers = {name: swapper.model.get_submodule(name) for name in stage.layers}
     matrices = {name: dense_matrix(layer) for name, layer in layers.items()}
     pruners = {name: METHODS[method](m) for name, m in matrices.items() if not _is_two_four(m)}
+    if any(pattern.of(layers[name]) for name in pruners):
+        warnings.warn(
+            "sparsify: a layer has lost the pattern that densify kept, as when DoRA or an earlier"
+            " adapter is merged. It is pruned again, which changes the model's results.",
+            stacklevel=3,
+        )
     if replay is not None and method != "magnitude":
         replay.show(stage, {name: pruner.watch for name, pruner in pruners.items()})
     pruned = {name: pruners.pop(name).pruned() for name in list(pruners)}
-    if fitter is not None:
-        fitter.note_targets(stage)
-    matrices |= fitter.fitted(stage, pruned) if fitter is not None and pruned else pruned
+    if replay is not None and method == "reconstruct" and pruned:
+        pruned = fitted(replay, stage, pruned)
+    matrices |= pruned
+    del pruned
     for name, layer in layers.items():
         matrix = matrices.pop(name)
         weight, scale = pack(matrix, dtype if dtype in EIGHT_BIT else matrix.dtype)

@@ -3,11 +3,12 @@
 Their gradients are masked, so that clipping and an optimiser's state see only the kept weights.
 Some optimisers mix a matrix's elements all the same, so they are also zeroed after each step.
 
-Pickled models name this file's classes and hooks, which must stay here.
+Pickled models name this file's classes and functions, which must stay here.
 """
 
 import functools
 import sys
+import warnings
 import weakref
 from typing import Any
 
@@ -28,10 +29,15 @@ def _pruned(bitmask: Tensor, columns: int) -> Tensor:
 class _MaskGradient(torch.autograd.Function):
     """A product with the mask would be kept for backward, which FSDP could not shard."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, matrix: Tensor, bitmask: Tensor) -> Tensor:
-        ctx.save_for_backward(bitmask)
+    def forward(matrix: Tensor, bitmask: Tensor) -> Tensor:
         return matrix.view_as(matrix)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[1])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -39,7 +45,7 @@ class _MaskGradient(torch.autograd.Function):
 
 
 class Pattern:
-    """The layer's `forward`."""
+    """Stored on the layer as its `forward`, so the layer keeps its class and its state."""
 
     def __init__(self, layer: Any, bitmask: Tensor) -> None:
         self.layer, self.bitmask = layer, bitmask
@@ -76,6 +82,11 @@ def of(layer: nn.Module) -> Pattern | None:
 def keep(layer: nn.Module, bitmask: Tensor) -> None:
     replicate = functools.partial(_replicate, layer)
     vars(layer).update({"forward": Pattern(layer, bitmask), internals.REPLICATE: replicate})
+
+
+def release(layer: nn.Module) -> None:
+    _patterns.discard(vars(layer).pop("forward"))
+    del vars(layer)[internals.REPLICATE]
 
 
 def _replicate(layer: Any) -> nn.Module:
@@ -117,15 +128,19 @@ def tell_adapter(wrapper: Any, layer: nn.Module) -> None:
     """For PEFT's wrapper of a layer that is dense now."""
     if hasattr(wrapper, "fan_in_fan_out"):
         wrapper.fan_in_fan_out = not isinstance(layer, nn.Linear)
-    if of(layer) is not None:
-        wrapper.register_forward_pre_hook(_mask_adapters)
+    if (pattern := of(layer)) is None:
+        return
+    choose = functools.partial(_choose_variant, wrapper, pattern.bitmask)
+    vars(wrapper)["resolve_lora_variant"] = choose
+    # The mask would change an adapter that has been trained.
+    for adapter, factor in getattr(wrapper, "lora_B", {}).items():
+        if adapter not in wrapper.lora_variant and not factor.weight.any():
+            wrapper.lora_variant[adapter] = MaskedLora(pattern.bitmask)
 
 
-def _mask_adapters(wrapper: Any, _: object) -> None:
-    """At each call, since adapters are added after the wrapper is built."""
-    if (pattern := of(wrapper.base_layer)) is not None:
-        for adapter in getattr(wrapper, "lora_A", ()):
-            wrapper.lora_variant.setdefault(adapter, MaskedLora(pattern.bitmask))
+def _choose_variant(wrapper: Any, bitmask: Tensor, **options: Any) -> Any:
+    """PEFT asks this for each adapter that it adds."""
+    return type(wrapper).resolve_lora_variant(wrapper, **options) or MaskedLora(bitmask)
 
 
 class MaskedLora:
@@ -133,6 +148,14 @@ class MaskedLora:
 
     def __init__(self, bitmask: Tensor) -> None:
         self.bitmask = bitmask
+        warnings.warn(
+            "LoRA's update keeps the 2:4 pattern here. Ship the merged model: a saved adapter is"
+            " right only on a model from ridgeline.sparse.densify(..., keep_pattern=True).",
+            stacklevel=1,
+        )
+
+    def init(self, *_: object, **__: object) -> None:
+        """It adds no parameters."""
 
     def forward(
         self, wrapper: Any, active_adapter: str, x: Tensor, result: Tensor, **_: object

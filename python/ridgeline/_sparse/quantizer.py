@@ -1,31 +1,29 @@
-"""The plug-in through which transformers saves and loads sparse models.
+"""The plug-in through which transformers loads sparse models.
 
-Pickled models name `SparseConfig`, `SparseQuantizer` and `count_parameters`, which must stay here.
+Pickled models name `SparseConfig` and `SparseQuantizer`, which must stay here.
 """
 
-import functools
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ridgeline._sparse import checkpoint, files, selection, stored
 from ridgeline._sparse.layer import SparseLinear, dense_matrix
 from ridgeline._sparse.ops import EIGHT_BIT, form_of, packed_bytes
+from ridgeline._sparse.training import densify
 from ridgeline._sparse.weight import SparseWeight, cast
 
-METHOD = "ridgeline"
 _DTYPES = {"I8": torch.int8, "F8_E4M3": torch.float8_e4m3fn}
 
 
 class SparseConfig(QuantizationConfigMixin):  # type: ignore[misc]
     def __init__(self, weights: str | None = None, **_: object) -> None:
-        self.quant_method = METHOD
+        self.quant_method = files.QUANT_METHOD
         self.weights = weights
         """The file's name, if it is not transformers' own."""
 
@@ -75,15 +73,6 @@ class SparseQuantizer(HfQuantizer):  # type: ignore[misc]
     def is_serializable(self, *_: object, **__: object) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: Any, *_: object, **__: object) -> tuple[Any, Any]:
-        """`save_pretrained` calls this before it writes the configuration."""
-        model.config.quantization_config = SparseConfig()
-        model._weight_conversions = []  # they would cut and join packed tensors as dense ones
-        state = model.state_dict()
-        for prefix in checkpoint.sparse_prefixes(state):
-            state[prefix + "weight"] = stored.placeholder()
-        return state, files.metadata()
-
     def update_tp_plan(self, config: Any) -> Any:
         """The one call that comes before `from_pretrained` looks for the files."""
         if self.quantization_config.weights is not None:
@@ -98,7 +87,7 @@ class SparseQuantizer(HfQuantizer):  # type: ignore[misc]
         self._index = files.Index(map(Path, checkpoint_files))
         self._layers: dict[str, _Unread] = {}
         swapper = selection.Swapper(model)
-        for prefix in checkpoint.sparse_prefixes(self._index.dtypes):
+        for prefix in stored.prefixes_in(self._index.dtypes):
             dense = _layer_named(model, prefix.removesuffix("."))
             if dense is None or isinstance(dense, _Unread):
                 continue
@@ -126,7 +115,7 @@ class SparseQuantizer(HfQuantizer):  # type: ignore[misc]
             if parameter.shape != shapes.get(name, parameter.shape):
                 raise ValueError(
                     f"{name} is {tuple(parameter.shape)} in the checkpoint, but the model's is"
-                    f" {tuple(shapes[name])}"
+                    f" {tuple(shapes[name])}. A sparse model cannot ignore mismatched sizes"
                 )
         for prefix, layer in layers.items():
             keys = [prefix + key for key in (*stored.KEYS, "weight_scale")]
@@ -134,47 +123,12 @@ class SparseQuantizer(HfQuantizer):  # type: ignore[misc]
                 layer.read(index.read(keys), prefix)
             except ValueError as error:
                 raise ValueError(f"{model.name_or_path}: {error}") from None
-        mark(model)
 
     def _dequantize(self, model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-        from ridgeline._sparse.training import densify
-
         return densify(model)
 
 
 def register() -> None:
-    if METHOD not in auto.AUTO_QUANTIZER_MAPPING:
-        auto.register_quantization_config(METHOD)(SparseConfig)
-        auto.register_quantizer(METHOD)(SparseQuantizer)
-
-
-def count_parameters(model: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> int:
-    """`num_parameters`, with each sparse weight counted as the dense one was."""
-    layers = [] if only_trainable else [m for m in model.modules() if isinstance(m, SparseLinear)]
-    others: int = type(model).num_parameters(model, only_trainable, *args, **kwargs)
-    return others + sum(layer.weight.shape.numel() for layer in layers)
-
-
-def mark(model: nn.Module) -> None:
-    """Makes each of transformers' models in it save and count as sparse or dense, as it now is."""
-    for part in model.modules():
-        if not isinstance(part, PreTrainedModel):
-            continue
-        own = vars(part)
-        if any(isinstance(module, SparseLinear) for module in part.modules()):
-            own.setdefault("hf_quantizer", SparseQuantizer(SparseConfig()))
-            own["num_parameters"] = functools.partial(count_parameters, part)
-        else:
-            _unmark(part)
-
-
-def _unmark(model: Any) -> None:
-    own, settings = vars(model), vars(model.config)
-    own.pop("num_parameters", None)
-    found = settings.get("quantization_config")
-    if dict(found or {}).get("quant_method") == METHOD:
-        del settings["quantization_config"]
-    if isinstance(own.get("hf_quantizer"), SparseQuantizer):
-        for name in ("hf_quantizer", "is_quantized", "quantization_method"):
-            own.pop(name, None)
-        settings.pop("_is_quantized", None)
+    if files.QUANT_METHOD not in auto.AUTO_QUANTIZER_MAPPING:
+        auto.register_quantization_config(files.QUANT_METHOD)(SparseConfig)
+        auto.register_quantizer(files.QUANT_METHOD)(SparseQuantizer)

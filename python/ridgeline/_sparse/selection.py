@@ -5,7 +5,6 @@ import collections
 import functools
 import inspect
 import re
-import sys
 import textwrap
 from typing import Any
 
@@ -24,14 +23,6 @@ _PRODUCTS = {"addmm", "baddbmm", "bmm", "einsum", "matmul", "mm"}
 def has_hooks(layer: nn.Module) -> bool:
     hooks = (value for key, value in vars(layer).items() if key.endswith("_hooks"))
     return any(hooks) or (is_replaced(layer) and pattern.of(layer) is None)
-
-
-def update_marks(model: nn.Module) -> None:
-    """Tells transformers' models, if there can be any, whether they are sparse now."""
-    if "transformers.modeling_utils" in sys.modules:
-        from ridgeline._sparse import quantizer
-
-        quantizer.mark(model)
 
 
 def why_irreplaceable(layer: nn.Module) -> str | None:

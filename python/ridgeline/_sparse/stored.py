@@ -1,6 +1,6 @@
 """A weight in the public `sparse-24-bitmask` layout, as `state_dict`s and checkpoints hold it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -16,9 +16,20 @@ def write(weight: SparseWeight) -> dict[str, Tensor]:
     return dict(zip(KEYS, (*to_bitmask(weight), shape), strict=True))
 
 
+def prefixes_in(tensors: Collection[str]) -> list[str]:
+    """A tensor of the model's own may have one of these names, but hardly two."""
+    suffixed = (key for key in tensors if key.rpartition(".")[2] in KEYS)
+    prefixes = dict.fromkeys(key[: key.rfind(".") + 1] for key in suffixed)
+    return [p for p in prefixes if sum(p + key in tensors for key in KEYS) > 1]
+
+
 def placeholder() -> Tensor:
     """For the key `weight`. Its shape stops a reader that would otherwise make the weight up."""
     return torch.full((1,), torch.nan, device="cpu")
+
+
+def has_placeholder(state: Mapping[str, Tensor], prefix: str) -> bool:
+    return getattr(state.get(prefix + "weight"), "shape", None) == placeholder().shape
 
 
 def check_castable(key: str, tensor: Tensor, dtype: torch.dtype) -> None:

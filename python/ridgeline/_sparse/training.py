@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ridgeline._sparse import pattern, selection
+from ridgeline._sparse import pattern, pretrained, selection
 from ridgeline._sparse.layer import SparseLinear
 from ridgeline._sparse.ops import FLOATS
 from ridgeline._sparse.weight import to_bitmask
@@ -25,9 +25,20 @@ def densify(model: Model, *, keep_pattern: bool = False) -> Model:
     for name in names:
         layer = model.get_submodule(name)
         if selection.has_hooks(layer):
-            raise ValueError(f"densify: the layer {name!r} has hooks, which would be lost")
+            raise ValueError(
+                f"densify: the layer {name!r} has hooks, which would be lost. Remove them, or load"
+                " the model without offloading"
+            )
     has_adapters = any(hasattr(module, "peft_config") for module in model.modules())
     dtype = next((p.dtype for p in model.parameters() if p.dtype in FLOATS), torch.float32)
+
+    kept = [module for module in model.modules() if pattern.of(module)]
+    if keep_pattern and not (names or kept):
+        raise ValueError(
+            "densify: the model has no sparse layer to keep the pattern of. Call sparsify first"
+        )
+    for module in () if keep_pattern else kept:
+        pattern.release(module)
 
     swapper = selection.Swapper(model)
     for name in names:
@@ -40,7 +51,7 @@ def densify(model: Model, *, keep_pattern: bool = False) -> Model:
                 pattern.tell_adapter(parent, dense)
         swapper.swap(sparse, dense)
     result: Model = swapper.model
-    selection.update_marks(result)
+    pretrained.unmark(result)
     return result
 
 

@@ -15,6 +15,8 @@ from ranks import run_on_ranks
 from ridgeline import sparse
 from sparse_oracle import every_dtype, masked_dense, same, sparse_names, tiny
 
+pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out", "ignore:LoRA's update keeps")
+
 TOKENS = torch.arange(9)[None]
 
 
@@ -101,12 +103,19 @@ def test_a_replica_runs_its_own_weights():
     torch.testing.assert_close(replica(torch.ones(12)), 2 * layer(torch.ones(12)))
 
 
+def test_the_pattern_can_be_let_go_and_needs_sparse_layers():
+    model = sparse.densify(trainable())
+    train(model, torch.optim.AdamW(model.parameters()), torch.randn(6, 12))
+    assert model[0].weight.all()
+    with pytest.raises(ValueError, match="Call sparsify first"):
+        sparse.densify(model, keep_pattern=True)
+
+
 def with_adapters(model, **options):
-    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, **options)
+    config = peft.LoraConfig(r=2, target_modules="all-linear", **options)
     return peft.get_peft_model(model, config)
 
 
-@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 @pytest.mark.parametrize("keep_pattern", [False, True])
 @pytest.mark.parametrize("adapters_first", [False, True])
@@ -120,7 +129,7 @@ def test_adapters_merge_after_densify(kind, keep_pattern, adapters_first):
     model = model if adapters_first else with_adapters(model)
     assert all(("lora" in name) == p.requires_grad for name, p in model.named_parameters())
     model(TOKENS, labels=TOKENS).loss.backward()
-    torch.optim.SGD(model.parameters(), 0.1).step()
+    torch.optim.Adam(model.parameters(), 0.1).step()
     expected = model.eval()(TOKENS).logits
     merged = model.merge_and_unload()
     merged = sparse.sparsify(merged) if keep_pattern else merged
@@ -128,11 +137,29 @@ def test_adapters_merge_after_densify(kind, keep_pattern, adapters_first):
     torch.testing.assert_close(merged(TOKENS).logits, expected, rtol=0, atol=1e-4)
 
 
+def test_a_saved_adapter_keeps_the_pattern_when_it_is_merged_at_once(tmp_path):
+    base = sparse.densify(sparse.sparsify(tiny("llama")), keep_pattern=True)
+    with pytest.warns(UserWarning, match="Ship the merged model"):
+        model = with_adapters(copy.deepcopy(base), init_lora_weights=False).eval()
+    model.save_pretrained(tmp_path)
+    merged = sparse.sparsify(peft.PeftModel.from_pretrained(base, tmp_path).merge_and_unload())
+    torch.testing.assert_close(merged(TOKENS).logits, model(TOKENS).logits, rtol=0, atol=1e-4)
+
+
+def test_a_trained_adapter_is_not_changed_and_pruning_it_warns():
+    model = with_adapters(sparse.sparsify(tiny("llama")), init_lora_weights=False).eval()
+    expected = model(TOKENS).logits
+    merged = sparse.densify(model, keep_pattern=True).merge_and_unload()
+    torch.testing.assert_close(merged(TOKENS).logits, expected, rtol=0, atol=1e-4)
+    with pytest.warns(UserWarning, match="lost the pattern"):
+        sparse.sparsify(merged)
+
+
 def test_dora_needs_densify_and_says_so():
     model = sparse.sparsify(tiny("llama"))
     with pytest.raises(TypeError, match="densify"):
         with_adapters(copy.deepcopy(model), use_dora=True)
-    model = with_adapters(sparse.densify(model), use_dora=True).eval()
+    model = with_adapters(sparse.densify(model), use_dora=True, init_lora_weights=False).eval()
     expected = model(TOKENS).logits
     torch.testing.assert_close(model.merge_and_unload()(TOKENS).logits, expected, rtol=0, atol=1e-4)
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -64,6 +65,32 @@ def test_without_the_import_it_fails(kind, tmp_path, monkeypatch):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
+def test_a_model_of_which_only_a_part_was_pruned(tmp_path):
+    model = tiny("llama")
+    sparse.sparsify(model.model.layers[1])
+    model.save_pretrained(tmp_path)
+    assert same(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model))
+
+
+def test_a_given_state_is_saved_and_the_file_is_a_state_dict(tmp_path):
+    model, other = (sparse.sparsify(tiny("llama")) for _ in range(2))
+    model.save_pretrained(tmp_path, state_dict=other.state_dict())
+    model.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    assert same(logits(model), logits(other))
+
+
+def test_a_folder_with_two_checkpoints_is_refused(saved, tmp_path):
+    sparse.save(saved, tmp_path)
+    with pytest.raises(ValueError, match="Remove the older"):
+        sparse.load(saved, tmp_path)
+
+
+def test_a_released_folder_opens():
+    folder = Path(__file__).parents[1] / "samples/pretrained-1"
+    expected = safetensors.torch.load_file(folder / "logits.safetensors")["logits"]
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(folder)), expected)
+
+
 def test_another_head_and_dtype(saved, tmp_path):
     base = transformers.AutoModel.from_pretrained(tmp_path, dtype=torch.bfloat16)
     expected = saved.transformer.to(torch.bfloat16)
@@ -86,7 +113,8 @@ def test_a_model_spread_over_devices(saved, device, tmp_path):
 
 
 def test_copies_save_too(saved, tmp_path):
-    for index, twin in enumerate((copy.deepcopy(saved), pickle.loads(pickle.dumps(saved)))):
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    for index, twin in enumerate((copy.deepcopy(saved), pickle.loads(pickle.dumps(loaded)))):
         twin.save_pretrained(tmp_path / str(index))
         assert same(logits(type(twin).from_pretrained(tmp_path / str(index))), logits(saved))
 

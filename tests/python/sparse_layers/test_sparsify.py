@@ -201,7 +201,7 @@ def test_an_eight_bit_dtype_quantises_only_the_pruned_layers(dtype, device):
     assert 0 < (found - expected).abs().max() < 0.03 * expected.abs().max()
 
 
-@pytest.mark.parametrize("method", METHODS[:2])
+@pytest.mark.parametrize("method", [*METHODS[:2], "reconstruct"])
 def test_pytorchs_encoder_leaves_its_fused_path(method):
     dense = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 3).eval()
     x = torch.randn(2, 5, 16)
