@@ -21,6 +21,7 @@ QUANT_METHOD = "ridgeline"
 """What transformers' configurations call this format."""
 # Under transformers' own name, `save` could replace a folder's dense weights.
 OUR_NAME, _THEIR_NAME = "sparse.safetensors", "model.safetensors"
+_MAPPINGS = 64
 _VERSION_KEY = "ridgeline_format_version"
 _ALIASES_KEY = "ridgeline_aliases"
 
@@ -154,7 +155,14 @@ class Index:
 def _read_file(path: Path) -> dict[str, Tensor]:
     with _opened(path) as file:
         notes, names = file.metadata() or {}, file.keys()
-        tensors = {name: file.get_tensor(name) for name in names}
+    # A mapping's pages stay in memory until its last tensor goes. So each serves only a few, and
+    # sparse weights, which go first, are together.
+    names.sort(key=lambda name: name.rpartition(".")[2] in stored.KEYS)
+    tensors: dict[str, Tensor] = {}
+    count = len(names) // _MAPPINGS + 1
+    for first in range(0, len(names), count):
+        with _opened(path) as file:
+            tensors |= {name: file.get_tensor(name) for name in names[first : first + count]}
     try:
         aliases = json.loads(notes.get(_ALIASES_KEY, "{}"))
         return {alias: tensors[name] for alias, name in aliases.items()} | tensors
