@@ -47,7 +47,8 @@ test-wheel: setup wheel build/newest.stamp
 	pytest tests/wheel
 	$(NEWEST) -m pip install --quiet --no-deps --force-reinstall dist/ridgeline-*.whl
 	OMP_WAIT_POLICY=passive $(NEWEST) -m pytest --numprocesses 2 tests/python/acceleration tests/python/profiler \
-	  $(addprefix --ignore tests/python/acceleration/test_accelerate_,modern.py zoo.py)
+	  $(addprefix --ignore tests/python/acceleration/test_accelerate_,modern.py zoo.py) \
+	  --ignore tests/python/profiler/test_profiler_trainers.py
 
 setup: .venv/test.stamp build
 

@@ -14,14 +14,14 @@ from typing import Any
 from torch import nn
 
 from ridgeline._sparse import files, stored
+from ridgeline._torch import internals
 
 _MISSING = object()
 
 
 def _sparse_layers(model: nn.Module) -> list[Any]:
-    from ridgeline._sparse.layer import SparseLinear  # which imports this file
-
-    return [module for module in model.modules() if isinstance(module, SparseLinear)]
+    layers = (module for module in model.modules() if isinstance(module, nn.Linear))
+    return [layer for layer in layers if "_packed" in internals.buffers(layer)]
 
 
 def _parts(model: nn.Module) -> list[Any]:

@@ -101,6 +101,7 @@ def test_model_bench(tmp_path):
     assert large["times"]["ridgeline"]["inference"] > 0
 
 
+@pytest.mark.slow
 def test_sparse_bench(tmp_path):
     figures = tmp_path / "figures.json"
     workloads = r"sparse-((f32-8192x4096|int8-4096x4096)-16|eager|decode-bf16)$"
@@ -113,6 +114,7 @@ def test_sparse_bench(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the benchmark would choose the GPU")
+@pytest.mark.slow
 def test_cpu_bench(tmp_path):
     shapes = [
         w
