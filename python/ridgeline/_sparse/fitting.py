@@ -13,7 +13,7 @@ from torch.utils import _pytree as trees
 from ridgeline._sparse.calibration import Replay, Stage, replaced_forward
 
 _PASSES, _SAMPLED_BATCHES = 3, 4
-_RATE = 0.007
+_RATE = 0.01
 """Adam's first step, as a share of a typical weight."""
 
 
