@@ -16,6 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as trees
 
+from ridgeline._torch.models import with_attribute
+
 
 @dataclasses.dataclass
 class Stage:
@@ -67,9 +69,16 @@ def _copied(tree: Any) -> Any:
     return trees.tree_map_only(Tensor, torch.clone, tree)
 
 
+def _returning(output: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: _copied(output)
+
+
+def unnested(tensor: Tensor) -> Tensor:
+    return torch.cat(tensor.unbind()) if tensor.is_nested else tensor
+
+
 def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    input: Tensor = args[0] if args else next(iter(kwargs.values()))
-    return torch.cat(input.unbind()) if input.is_nested else input
+    return unnested(args[0] if args else next(iter(kwargs.values())))
 
 
 class Replay:
@@ -79,7 +88,6 @@ class Replay:
         self.model, self.batches = model, batches
         self.shortcuts: dict[str, _Shortcut] = {}
         self.previous: Stage | None = None
-        self._is_checked = False
 
     def survey(self, layers: list[str]) -> list[Stage]:
         """The layers that are called, by stage, in the order of the calls. Changes nothing."""
@@ -114,7 +122,7 @@ class Replay:
             input = _input_of(args, kwargs)
             watchers[layer](input.reshape(input.shape[:-1].numel(), input.shape[-1]).float())
 
-        self._drop_wrong_shortcuts(stage)
+        self.drop_wrong_shortcuts(stage)
         previous, self.previous = self.previous, stage
         outputs: list[Any] = []
         with contextlib.ExitStack() as hooks:
@@ -130,15 +138,11 @@ class Replay:
             self.shortcuts[previous.container] = _Shortcut(
                 [*earlier.blocks, previous.name], outputs
             )
-        self._is_checked = False
 
     def outputs(
         self, stage: Stage, batch: int, learn: Callable[[Any], None] | None = None
     ) -> list[Any]:
         """Of each call of the stage that was shown last. `learn` gets them with their gradients."""
-        if not self._is_checked:
-            self._drop_wrong_shortcuts(stage)
-            self._is_checked = True
         outputs = []
 
         def begin(*_: object) -> None:
@@ -167,7 +171,7 @@ class Replay:
                 return ".".join(parts[: depth + 1])
         return layer
 
-    def _drop_wrong_shortcuts(self, stage: Stage) -> None:
+    def drop_wrong_shortcuts(self, stage: Stage) -> None:
         """They assume that a block feeds only the next. The first batch shows whether it does."""
         if not self.shortcuts:
             return
@@ -211,11 +215,8 @@ class Replay:
             for shortcut in shortcuts.values():
                 for name in shortcut.blocks:
                     block = self.model.get_submodule(name)
-                    changes.enter_context(
-                        replaced_forward(
-                            block, lambda *_, y=shortcut.outputs[batch], **__: _copied(y)
-                        )
-                    )
+                    forward = _returning(shortcut.outputs[batch])
+                    changes.enter_context(with_attribute(block, "forward", forward))
             self.model(*args, **kwargs)
 
     def _before(self, name: str, hook: Callable[..., None]) -> Any:
@@ -235,15 +236,3 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes.items():
             module.training = training
-
-
-@contextlib.contextmanager
-def replaced_forward(block: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(block).get("forward")
-    vars(block)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(block)["forward"]
-        if own is not None:
-            vars(block)["forward"] = own

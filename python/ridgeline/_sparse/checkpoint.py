@@ -91,8 +91,8 @@ def _read_layer(model: nn.Module, tensors: dict[str, Tensor], prefix: str) -> _L
         old = model.get_submodule(name)
     except AttributeError:
         raise ValueError(f"the model has no layer {name!r}") from None
-    if not isinstance(old, SparseLinear) and (reason := selection.why_irreplaceable(old)):
-        raise ValueError(f"the layer {name!r} cannot be made sparse: {reason}")
+    if not isinstance(old, SparseLinear):
+        selection.check_replaceable(old, name)
     own = old.weight if isinstance(old, SparseLinear) else dense_matrix(old)
     weight, scale = stored.read(tensors, prefix, (own.shape[0], own.shape[1]))
 

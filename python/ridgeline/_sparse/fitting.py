@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as trees
 
-from ridgeline._sparse.calibration import Replay, Stage, replaced_forward
+from ridgeline._sparse.calibration import Replay, Stage, unnested
+from ridgeline._torch.models import with_attribute
 
 _PASSES, _SAMPLED_BATCHES = 3, 4
 _RATE = 0.01
@@ -22,7 +23,7 @@ def _hidden_state(output: Any) -> Tensor:
     state = next(
         x for x in trees.tree_leaves(output) if torch.is_tensor(x) and x.is_floating_point()
     )
-    return torch.cat(state.unbind()) if state.is_nested else state
+    return unnested(state)
 
 
 def _error(output: Any, target: Tensor) -> Tensor:
@@ -42,6 +43,7 @@ def _product(weight: Tensor, bias: Tensor | None, input: Tensor) -> Tensor:
 @torch.inference_mode(False)
 def fitted(replay: Replay, stage: Stage, pruned: dict[str, Tensor]) -> dict[str, Tensor]:
     """Takes pruned matrices for a stage that is still dense. Returns better ones, or the same."""
+    replay.drop_wrong_shortcuts(stage)  # showing the stage has added one
     targets = [
         list(map(_hidden_state, replay.outputs(stage, b))) for b in range(len(replay.batches))
     ]
@@ -59,7 +61,7 @@ def fitted(replay: Replay, stage: Stage, pruned: dict[str, Tensor]) -> dict[str,
         for name, weight in weights.items():
             layer: Any = replay.model.get_submodule(name)
             forward = functools.partial(_product, weight, layer.bias)
-            changes.enter_context(replaced_forward(layer, forward))
+            changes.enter_context(with_attribute(layer, "forward", forward))
         before = sampled_error()
         _train(replay, stage, list(weights.values()), targets)
         if not sampled_error() < before:  # or NaN

@@ -8,15 +8,14 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from ridgeline._sparse import files, stored
 from ridgeline._torch import internals
-
-_MISSING = object()
+from ridgeline._torch.models import with_attribute
 
 
 def _sparse_layers(model: nn.Module) -> list[Any]:
@@ -36,16 +35,6 @@ def _is_marked(config: Any) -> bool:
     return settings.get("quant_method") == files.QUANT_METHOD
 
 
-@contextlib.contextmanager
-def _with_attribute(owner: object, name: str, value: object) -> Iterator[None]:
-    own = vars(owner)
-    before, own[name] = own.get(name, _MISSING), value
-    try:
-        yield
-    finally:
-        own.pop(name) if before is _MISSING else own.update({name: before})
-
-
 def _saving(save: Callable[..., Any]) -> Callable[..., Any]:
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         unmark(model)
@@ -57,12 +46,12 @@ def _saving(save: Callable[..., Any]) -> Callable[..., Any]:
         placeholders = {f"{p}weight": stored.placeholder() for p in stored.prefixes_in(state)}
         call.arguments["state_dict"] = state | placeholders
         with contextlib.ExitStack() as changes:
-            changes.enter_context(_with_attribute(model, "hf_quantizer", None))
+            changes.enter_context(with_attribute(model, "hf_quantizer", None))
             # Converting to a checkpoint's older names would cut and join packed tensors.
-            changes.enter_context(_with_attribute(model, "_weight_conversions", []))
+            changes.enter_context(with_attribute(model, "_weight_conversions", []))
             for part in filter(_sparse_layers, _parts(model)):
                 mark = {"quant_method": files.QUANT_METHOD}
-                changes.enter_context(_with_attribute(part.config, "quantization_config", mark))
+                changes.enter_context(with_attribute(part.config, "quantization_config", mark))
             return save(*call.args, **call.kwargs)
 
     return functools.wraps(save)(save_pretrained)

@@ -91,8 +91,7 @@ class SparseQuantizer(HfQuantizer):  # type: ignore[misc]
             dense = _layer_named(model, prefix.removesuffix("."))
             if dense is None or isinstance(dense, _Unread):
                 continue
-            if reason := selection.why_irreplaceable(dense):
-                raise ValueError(f"the layer {prefix[:-1]!r} cannot be made sparse: {reason}")
+            selection.check_replaceable(dense, prefix.removesuffix("."))
             dtype = _DTYPES.get(self._index.dtypes.get(prefix + "compressed", ""))
             self._layers[prefix] = _Unread.like(dense, dtype or dense.weight.dtype)
             swapper.swap(dense, self._layers[prefix])

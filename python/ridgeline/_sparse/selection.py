@@ -41,6 +41,11 @@ def why_irreplaceable(layer: nn.Module) -> str | None:
     return None
 
 
+def check_replaceable(layer: nn.Module, name: str) -> None:
+    if reason := why_irreplaceable(layer):
+        raise ValueError(f"the layer {name!r} cannot be made sparse: {reason}")
+
+
 def select(model: nn.Module, excluded: set[nn.Module]) -> tuple[list[str], dict[str, str]]:
     """The names of the layers to prune, and of the other linear layers with the reason."""
     layers = {name: m for name, m in model.named_modules() if isinstance(m, dense_types())}

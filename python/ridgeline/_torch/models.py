@@ -1,6 +1,7 @@
 """What the functions that take a whole model share."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any, TypeVar
@@ -27,6 +28,19 @@ def excluded_modules(function: str, model: nn.Module, names: Iterable[str]) -> s
             raise ValueError(f"{function}: exclude must name modules of the model, got {name!r}")
         modules.update(by_name[name].modules())
     return modules
+
+
+@contextlib.contextmanager
+def with_attribute(owner: object, name: str, value: object) -> Iterator[None]:
+    """Sets an instance attribute for a while, past any `__setattr__`."""
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        del own[name]
+        own.update(before)
 
 
 def is_replaced(module: nn.Module, name: str = "forward") -> bool:
