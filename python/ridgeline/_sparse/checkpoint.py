@@ -105,13 +105,19 @@ def _read_layer(model: nn.Module, tensors: dict[str, Tensor], prefix: str) -> _L
         tensors.pop(prefix + "input_scale", None)  # each call finds its own, per token
         zero_point = tensors.pop(prefix + "weight_zero_point", None)
         tensors.pop(prefix + "input_zero_point", None)
-        if zero_point is not None and zero_point.reshape(-1).view(torch.uint8).any():
-            raise ValueError(f"{prefix}weight_zero_point must be zero: quantisation is symmetric")
+        if zero_point is not None:
+            _check_zero(prefix + "weight_zero_point", zero_point)
     if own.device.type == "meta":
         return _Layer(old, weight, scale)
     if scale is None:
         return _Layer(old, cast(weight.to(own.device), _float_dtype(old, weight)), None)
     return _Layer(old, weight.to(own.device), scale.to(own.device))
+
+
+def _check_zero(key: str, zero_point: Tensor) -> None:
+    stored.check_castable(key, zero_point, torch.float32)
+    if zero_point.float().any():
+        raise ValueError(f"{key} must be zero: quantisation is symmetric")
 
 
 def _float_dtype(layer: Any, stored_weight: SparseWeight) -> torch.dtype:

@@ -236,10 +236,16 @@ def test_bad_metadata_is_refused(saved, metadata, cause):
     assert_refused(saved, cause)
 
 
-@pytest.mark.parametrize("key", ["body.0.bias", "body.0.weight_scale"])
+@pytest.mark.parametrize("key", ["body.0.bias", "body.0.weight_scale", "body.0.weight_zero_point"])
 def test_a_dtype_that_cannot_be_cast_is_refused(saved, key):
     rewrite(saved, {key: torch.zeros(8, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)})
     assert_refused(saved, f"{key} is torch.float4_e2m1fn_x2, which cannot be cast")
+
+
+def test_a_zero_point_of_minus_zero_is_zero(saved):
+    expected = sparse.load(Net(), saved).eval()()
+    rewrite(saved, {"body.0.weight_zero_point": -torch.zeros(8)})
+    assert same(sparse.load(Net(), saved).eval()(), expected)
 
 
 def test_a_meta_model_is_never_left_without_values(saved):
