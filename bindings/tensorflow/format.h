@@ -15,4 +15,7 @@ inline Axes axes_of(std::string_view data_format, int rank) {
   return {.sample = 0, .channel = data_format == "NHWC" ? rank - 1 : 1};
 }
 
+/// A backward op's inputs are dy, x, g, then b if the op takes an activation, then m and v.
+inline bool backward_takes_bias(int num_inputs) { return num_inputs == 6; }
+
 }  // namespace ridgeline::tf_ops

@@ -43,7 +43,7 @@ class NormKernel final : public tf::OpKernel {
     data_format_ = read("data_format", std::string());
     options_.eps = read("eps", 0.0F);
     if (Kind == NormKind::group) options_.num_groups = read("num_groups", std::int64_t{});
-    if (kBatch) return;
+    if (!op.HasAttr("activation")) return;
     options_.activation = activation_named(read("activation", std::string()));
     options_.negative_slope = read("negative_slope", 0.0F);
   }
@@ -73,7 +73,7 @@ class NormKernel final : public tf::OpKernel {
                           .grad_input = data("dx", call.output(0, x.sizes)),
                           .grad_weight = call.output(1, g.sizes),
                           .grad_bias = call.output(2, g.sizes)};
-    if (!kBatch) args.bias = parameter("b", call.input(3));
+    if (backward_takes_bias(num_inputs())) args.bias = parameter("b", call.input(3));
     const NormOptions options = options_for(args.input.sizes);
     norm_backward(args, options, call.context(norm_backward_workspace(args, options)));
   }

@@ -1,5 +1,7 @@
 // The graph ops. Saved graphs refer to their names, inputs and attributes, so those cannot change.
 // The binding is one translation unit because parsing TensorFlow's headers is most of its build.
+#include <cstdint>
+
 #include "framework.h"
 #include "kernel.h"
 #include "shapes.h"
@@ -10,8 +12,12 @@ namespace {
 constexpr const char* kDtype = "T: {half, bfloat16, float}";
 constexpr const char* kDataFormat = "data_format: {'CHWN', 'NHWC', 'NCHW'} = 'CHWN'";
 
+// Saved graphs call BatchnormBackward without b, which an activation's gradient needs. So batch
+// norm has a second pair of ops for activations.
+enum class Activates : std::uint8_t { no, yes };
+
 template <NormKind Kind, Pass Direction>
-bool register_op(const char* name) {
+bool register_op(const char* name, Activates activates = Activates::yes) {
   tf::register_op::OpDefBuilderWrapper op(name);
   if (Direction == Pass::forward) {
     op.Input("x: T").Input("g: float").Input("b: float");
@@ -19,8 +25,7 @@ bool register_op(const char* name) {
     op.SetShapeFn(forward_shapes<Kind>);
   } else {
     op.Input("dy: T").Input("x: T").Input("g: float");
-    // An activation's slope depends on b.
-    if (Kind != NormKind::batch) op.Input("b: float");
+    if (activates == Activates::yes) op.Input("b: float");
     op.Input("m: float").Input("v: float");
     op.Output("dx: T").Output("dg: float").Output("db: float");
     op.SetShapeFn(backward_shapes<Kind>);
@@ -28,7 +33,7 @@ bool register_op(const char* name) {
   op.Attr(kDtype).Attr("eps: float");
   if (Kind == NormKind::group) op.Attr("num_groups: int");
   op.Attr(kDataFormat);
-  if (Kind != NormKind::batch) {
+  if (activates == Activates::yes) {
     op.Attr("activation: string = 'none'").Attr("negative_slope: float = 0.01");
   }
   op();
@@ -44,8 +49,10 @@ bool register_op(const char* name) {
 }
 
 [[maybe_unused]] const bool kRegistered =
-    register_op<NormKind::batch, Pass::forward>("BatchnormForward") &&
-    register_op<NormKind::batch, Pass::backward>("BatchnormBackward") &&
+    register_op<NormKind::batch, Pass::forward>("BatchnormForward", Activates::no) &&
+    register_op<NormKind::batch, Pass::backward>("BatchnormBackward", Activates::no) &&
+    register_op<NormKind::batch, Pass::forward>("ActivatedBatchnormForward") &&
+    register_op<NormKind::batch, Pass::backward>("ActivatedBatchnormBackward") &&
     register_op<NormKind::instance, Pass::forward>("InstancenormForward") &&
     register_op<NormKind::instance, Pass::backward>("InstancenormBackward") &&
     register_op<NormKind::group, Pass::forward>("GroupnormForward") &&

@@ -81,7 +81,7 @@ absl::Status forward_shapes(InferenceContext* c) {
 template <NormKind Kind>
 absl::Status backward_shapes(InferenceContext* c) {
   Shapes shapes;
-  TF_RETURN_IF_ERROR(infer_shapes(c, Kind, 1, Kind != NormKind::batch, shapes));
+  TF_RETURN_IF_ERROR(infer_shapes(c, Kind, 1, backward_takes_bias(c->num_inputs()), shapes));
   TF_RETURN_IF_ERROR(merge_input(c, c->num_inputs() - 2, "m", shapes.statistic));
   TF_RETURN_IF_ERROR(merge_input(c, c->num_inputs() - 1, "v", shapes.statistic));
   c->set_output(0, shapes.data);

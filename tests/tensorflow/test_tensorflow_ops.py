@@ -16,7 +16,7 @@ C = tf.ones([4])
 
 
 @pytest.mark.parametrize("direction", ["Forward", "Backward"])
-@pytest.mark.parametrize("op", ["Batchnorm", "Instancenorm", "Groupnorm"])
+@pytest.mark.parametrize("op", ["Batchnorm", "ActivatedBatchnorm", "Instancenorm", "Groupnorm"])
 def test_kernels_are_registered_for_both_devices(op, direction):
     registered = kernels.get_registered_kernels_for_op(op + direction).kernel
     assert sorted(kernel.device_type for kernel in registered) == ["CPU", "GPU"]

@@ -57,7 +57,7 @@ def instance_norm(
 ) -> tf.Tensor:
     """Returns `activation(norm(x) * g + b)`, with statistics for each channel of each sample."""
     norm = Norm(
-        "instance", eps, _known_format(data_format), _known_activation(activation), negative_slope
+        "instance", eps, _known_format(data_format), known_activation(activation), negative_slope
     )
     return normalize(norm, x, g, b)
 
@@ -74,7 +74,7 @@ def group_norm(
     negative_slope: float = 0.01,
 ) -> tf.Tensor:
     """Like `instance_norm`, with statistics for each of `num_groups` runs of adjacent channels."""
-    name = _known_activation(activation)
+    name = known_activation(activation)
     norm = Norm("group", eps, _known_format(data_format), name, negative_slope, num_groups)
     return normalize(norm, x, g, b)
 
@@ -128,7 +128,7 @@ def _known_format(data_format: str) -> str:
     return data_format
 
 
-def _known_activation(activation: str | None) -> str:
+def known_activation(activation: str | None) -> str:
     names = [name for name in plain.ACTIVATIONS if name != "none"]
     if activation is not None and activation not in names:
         raise ValueError(f"activation must be None or one of {names}, got {activation!r}")

@@ -13,8 +13,10 @@ Direction = Literal["forward", "backward"]
 DTYPES = (tf.float16, tf.bfloat16, tf.float32)
 
 _LIBRARY = shim.load()
+# By the start of the ops' names.
 _ATTRIBUTES = {
     "batch": ("eps", "data_format"),
+    "activated_batch": ("eps", "data_format", "activation", "negative_slope"),
     "instance": ("eps", "data_format", "activation", "negative_slope"),
     "group": ("eps", "data_format", "activation", "negative_slope", "num_groups"),
 }
@@ -26,8 +28,9 @@ def in_xla() -> bool:
 
 
 def run(norm: Norm, direction: Direction, *inputs: tf.Tensor) -> Triple:
-    op = getattr(_LIBRARY, f"{norm.kind}norm_{direction}")
-    return tuple(op(*inputs, **{name: getattr(norm, name) for name in _ATTRIBUTES[norm.kind]}))
+    prefix = _prefix(norm)
+    op = getattr(_LIBRARY, f"{prefix}norm_{direction}")
+    return tuple(op(*inputs, **{name: getattr(norm, name) for name in _ATTRIBUTES[prefix]}))
 
 
 def check(norm: Norm, direction: Direction, *inputs: tf.Tensor) -> None:
@@ -46,26 +49,32 @@ def pull_back(function: Callable[..., Any], inputs: list[tf.Tensor], gradients: 
     return tape.gradient(outputs, inputs, gradients, tf.UnconnectedGradients.ZERO)
 
 
-def _norm_of(kind: Any, op: tf.Operation) -> Norm:
-    values = {name: op.get_attr(name) for name in _ATTRIBUTES[kind]}
+def _prefix(norm: Norm) -> str:
+    return "activated_batch" if norm.kind == "batch" and norm.activation != "none" else norm.kind
+
+
+def _norm_of(prefix: str, op: tf.Operation) -> Norm:
+    kind: Any = prefix.removeprefix("activated_")
+    values = {name: op.get_attr(name) for name in _ATTRIBUTES[prefix]}
     attributes: Any = {k: v.decode() if isinstance(v, bytes) else v for k, v in values.items()}
     return Norm(kind, **attributes)
 
 
-def _forward_gradient(kind: str, op: tf.Operation, dy: tf.Tensor, *_: tf.Tensor) -> Triple:
+def _forward_gradient(prefix: str, op: tf.Operation, dy: tf.Tensor, *_: tf.Tensor) -> Triple:
     """Ignores m and v, whose gradients arrive as zeros even when nothing uses them.
 
     `batchnorm_forward`, the one function that returns them, gives them a gradient of their own.
     """
+    norm = _norm_of(prefix, op)
     x, g, b = op.inputs
-    parameters = (g,) if kind == "batch" else (g, b)
+    parameters = (g,) if _prefix(norm) == "batch" else (g, b)
     m, v = map(tf.stop_gradient, op.outputs[1:])
-    return run(_norm_of(kind, op), "backward", _dense(dy, x), x, *parameters, m, v)
+    return run(norm, "backward", _dense(dy, x), x, *parameters, m, v)
 
 
-def _backward_gradient(kind: str, op: tf.Operation, *gradients: tf.Tensor) -> list[Any]:
+def _backward_gradient(prefix: str, op: tf.Operation, *gradients: tf.Tensor) -> list[Any]:
     """Takes m and v to be the statistics of x, so that what would reach them goes to x."""
-    norm = _norm_of(kind, op)
+    norm = _norm_of(prefix, op)
 
     def backward(dy: tf.Tensor, x: tf.Tensor, g: tf.Tensor, b: tf.Tensor = None) -> list[Any]:
         b = tf.zeros_like(g) if b is None else b
@@ -79,6 +88,7 @@ def _dense(gradient: Any, like: tf.Tensor) -> tf.Tensor:
     return tf.zeros_like(like) if gradient is None else tf.convert_to_tensor(gradient)
 
 
-for _kind in _ATTRIBUTES:
-    tf.RegisterGradient(f"{_kind.title()}normForward")(partial(_forward_gradient, _kind))
-    tf.RegisterGradient(f"{_kind.title()}normBackward")(partial(_backward_gradient, _kind))
+for _each in _ATTRIBUTES:
+    _name = _each.title().replace("_", "")
+    tf.RegisterGradient(f"{_name}normForward")(partial(_forward_gradient, _each))
+    tf.RegisterGradient(f"{_name}normBackward")(partial(_backward_gradient, _each))
