@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 __all__ = ["accelerate", "compat", "explain", "functional", "nn", "profiler", "restore", "sparse"]
 # Not in `__all__`, or a star import would need every framework.
-_OTHER_FRAMEWORKS = ("jax", "tensorflow", "transformers")
+_OTHER_FRAMEWORKS = ("flax", "jax", "tensorflow", "transformers")
 
 if TYPE_CHECKING:
     from ridgeline import compat, functional, nn, profiler, sparse

@@ -12,13 +12,13 @@ from jax.typing import ArrayLike
 from ridgeline._jax.native import Arrays
 from ridgeline._jax.norm import ACTIVATIONS, Norm
 
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
+FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def floating(op: str, name: str, value: ArrayLike) -> jax.Array:
     array = jnp.asarray(value)
-    if array.dtype.name not in _FLOATS:
-        raise TypeError(f"{op}: {name} must be one of {', '.join(_FLOATS)}, got {array.dtype}")
+    if array.dtype.name not in FLOATS:
+        raise TypeError(f"{op}: {name} must be one of {', '.join(FLOATS)}, got {array.dtype}")
     return array
 
 
@@ -48,12 +48,18 @@ def axis_of(op: str, name: str, axis: int, shape: tuple[int, ...]) -> int:
     return axis % len(shape)
 
 
-def _number(op: str, name: str, value: Any) -> float:
+def number(op: str, name: str, value: Any) -> float:
     if not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a static number, got {type(value).__name__}")
     if not math.isfinite(value):
         raise ValueError(f"{op}: {name} must be finite, got {value}")
     return float(value)
+
+
+def check_activation(op: str, activation: Any) -> None:
+    names = [None if name == "none" else name for name in ACTIVATIONS if name != "prelu"]
+    if activation not in names:
+        raise ValueError(f"{op}: activation must be one of {names}, got {activation!r}")
 
 
 def norm_operands(
@@ -111,13 +117,11 @@ def norm_options(
         raise ValueError(
             f"{op}: num_groups must be a positive divisor of the {channels} channels, got {groups}"
         )
-    if _number(op, "eps", eps) < 0:
+    if number(op, "eps", eps) < 0:
         raise ValueError(f"{op}: eps must not be negative, got {eps}")
-    names = [None if name == "none" else name for name in ACTIVATIONS if name != "prelu"]
-    if activation not in names:
-        raise ValueError(f"{op}: activation must be one of {names}, got {activation!r}")
+    check_activation(op, activation)
     if "slope" not in operands:
-        return Norm(groups, float(eps), activation or "none", _number(op, "negative_slope", slope))
+        return Norm(groups, float(eps), activation or "none", number(op, "negative_slope", slope))
     if activation != "leaky_relu":
         raise ValueError(
             f"{op}: an array as negative_slope needs activation 'leaky_relu', got {activation!r}"
