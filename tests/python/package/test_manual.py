@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def test_examples_in_the_manual_run(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert examples
-    for package in re.findall(r"^import (jax|tensorflow)\b", "".join(examples), re.M):
+    for package in re.findall(r"^(?:import|from) (flax|jax|tensorflow)\b", "".join(examples), re.M):
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"needs {package}")
     (tmp_path / "examples.py").write_text("\n".join(examples))
