@@ -41,8 +41,8 @@ endmacro()
 
 find_python_package(torch)
 if(EXISTS "${torch_root}/include/torch/csrc/stable/c/shim.h")
-  set(eager chain formula frozen_norm_call init internals layer module norm_call pending
-    row_norm_call rules weight_batch)
+  set(eager chain fingerprint formula frozen_norm_call init internals layer module norm_call
+    pending row_norm_call rules weight_batch)
   list(TRANSFORM eager REPLACE ".+" "torch/eager/\\0.cpp")
   add_binding(ridgeline_torch torch/collectives.cpp torch/frozen_norm.cpp torch/norm.cpp
     torch/norm_ops.cpp torch/row_norm.cpp torch/sparse.cpp torch/tensors.cpp torch/weight_norm.cpp

@@ -1,6 +1,7 @@
 // The extension module `ridgeline.eager`, which Python knows as `native`.
 #include "../collectives.h"
 #include "chain.h"
+#include "fingerprint.h"
 #include "frozen_norm_call.h"
 #include "norm_call.h"
 #include "pending.h"
@@ -40,6 +41,8 @@ PyMODINIT_FUNC PyInit_eager() try {
                                     function<chain::iterate, 3>("iterate"),
                                     function<call_batched, 4>("call_batched"),
                                     function<batched_weight, 1>("batched_weight"),
+                                    function<fingerprint_objects, 2>("fingerprint_objects"),
+                                    function<fingerprint_tensors, 1>("fingerprint_tensors"),
                                     function<watch_process_groups, 2>("watch_process_groups"),
                                     {}};
   static PyModuleDef module{PyModuleDef_HEAD_INIT, "eager", nullptr, -1, functions};

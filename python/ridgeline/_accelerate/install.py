@@ -11,14 +11,21 @@ from typing import Any, NoReturn
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ridgeline._accelerate import chain, formulas, norms, rules, source, stock, weights
+from ridgeline._accelerate import chain, formulas, norms, outermost, rules, source, stock, weights
 from ridgeline._accelerate.rules import Rule
-from ridgeline._accelerate.stock import ObstacleError, place_of
+from ridgeline._accelerate.stock import ObstacleError
+from ridgeline._graphs.replayer import Replayer
 from ridgeline._torch import internals
-from ridgeline._torch.models import is_replaced
+from ridgeline._torch.models import is_replaced, place_of
 
 _RULE = rules.NO_RULE
-_MARKS = (formulas.FORMULAS, rules.EAGER_ONLY, rules.LARGE_ONLY)
+_MARKS: dict[str, Callable[[], object]] = {
+    formulas.FORMULAS: dict,
+    rules.EAGER_ONLY: dict,
+    rules.LARGE_ONLY: lambda: rules.LEAST_ELEMENTS,
+    outermost.GRAPHS: Replayer,
+}
+"""Attributes that go with the methods, and what each one starts as."""
 
 # The modules of a class share their functions, for as long as any has them.
 _entries: weakref.WeakValueDictionary[tuple[int, str], Any] = weakref.WeakValueDictionary()
@@ -28,7 +35,7 @@ def installed_methods(module: nn.Module) -> list[str]:
     """Those that nothing has overwritten since."""
     found = {name: rules.installed_rule(method, module) for name, method in vars(module).items()}
     names = [name for name, rule in found.items() if rule is not None and rule.name == name]
-    return names + [internals.CALL] * weights.is_batched(module)
+    return names + [internals.CALL] * outermost.is_installed(module)
 
 
 def _check_copying(module: nn.Module) -> None:
@@ -41,6 +48,14 @@ def _check_copying(module: nn.Module) -> None:
             raise ObstacleError(
                 f"{kind.__name__} has its own way of being copied or pickled ({place_of(own)})"
             )
+
+
+def may_have_methods(module: nn.Module) -> bool:
+    try:
+        _check_copying(module)
+    except ObstacleError:
+        return False
+    return True
 
 
 def _parent_rule(kind: type, name: str) -> Rule:
@@ -120,13 +135,9 @@ def obstacle(module: nn.Module) -> str | None:
 
 
 def install(module: nn.Module, names: Collection[str], empty: bool = False) -> None:
-    """`internals.CALL` among the names batches the module's weight norms. Some may be marks."""
+    """The names are of methods and marks. `internals.CALL` gets `outermost.call`."""
     own = vars(module)
-    own |= {
-        mark: rules.LEAST_ELEMENTS if mark == rules.LARGE_ONLY else {}
-        for mark in _MARKS
-        if mark in names
-    }
+    own |= {mark: start() for mark, start in _MARKS.items() if mark in names}
     for name in (name for name in names if name not in _MARKS):
         # Whatever goes wrong leaves the method as it was. `explain` tries again, to say why.
         with contextlib.suppress(Exception):
@@ -135,7 +146,7 @@ def install(module: nn.Module, names: Collection[str], empty: bool = False) -> N
                 own[name] = MethodType(function, module)
             elif name not in own:
                 _check_copying(module)
-                own[name] = MethodType(weights.call_batched, module)
+                own[name] = MethodType(outermost.call, module)
     if not (installed := installed_methods(module)):
         for mark in set(names) & set(_MARKS):
             del own[mark]
@@ -177,9 +188,9 @@ def uninstall(module: nn.Module, only: str | None = None) -> None:
 
 def _replicate(module: nn.Module) -> nn.Module:
     replica: nn.Module = getattr(type(module), internals.REPLICATE)(module)
-    for name in (*installed_methods(module), *_SPECIAL_METHODS):
+    for name in (*installed_methods(module), *_SPECIAL_METHODS, outermost.GRAPHS):
         vars(replica).pop(name, None)
-    install(replica, {*installed_methods(module), *_marks(module)} - {internals.CALL})
+    install(replica, {*installed_methods(module), *_marks(replica)} - {internals.CALL})
     return replica
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from ridgeline._accelerate import formulas, norms, rules, stock, weights
-from ridgeline._accelerate.install import install, installed_methods, obstacle, uninstall
+from ridgeline._accelerate import formulas, norms, outermost, rules, stock, weights
+from ridgeline._accelerate.install import install, may_have_methods, obstacle, uninstall
 from ridgeline._accelerate.source import reachable_methods
 from ridgeline._torch import internals
 from ridgeline._torch.models import Model, check_model, excluded_modules
@@ -17,7 +17,11 @@ from ridgeline._weight_norm import forms, layers
 
 
 def accelerate(
-    model: Model, *, memory_format: torch.memory_format | None = None, exclude: Iterable[str] = ()
+    model: Model,
+    *,
+    memory_format: torch.memory_format | None = None,
+    exclude: Iterable[str] = (),
+    graphs: bool = False,
 ) -> Model:
     """Runs the model's norms on Ridgeline's kernels, and fuses their neighbours where safe.
 
@@ -26,12 +30,26 @@ def accelerate(
 
     The model keeps its classes, `state_dict` keys, parameters, hooks and results. `memory_format`
     converts it as `model.to` does. The modules named in `exclude`, as `named_modules` names them,
-    are left alone with all that they contain.
+    are left alone with all that they contain. With `graphs`, a call in evaluation without gradients
+    is replayed from a CUDA graph, once its shapes and other arguments have come before.
     """
     check_model("accelerate", model)
     excluded = excluded_modules("accelerate", model, exclude)
+    if not isinstance(graphs, bool):
+        raise TypeError(f"accelerate: graphs must be True or False, got {graphs!r}")
     if memory_format is not None:
-        _convert(model, memory_format)
+        convert(model, memory_format)
+    take(model, excluded)
+    if not (set_graphs(model, graphs) or any(map(is_taken, model.modules()))):
+        warnings.warn(
+            "ridgeline.accelerate found no norm or weight norm that it could take, so the model"
+            " is no faster. print(ridgeline.explain(model)) says why.",
+            stacklevel=2,
+        )
+    return model
+
+
+def take(model: nn.Module, excluded: set[nn.Module]) -> None:
     stock.learn()
     for module in excluded:
         _restore(module)
@@ -51,13 +69,26 @@ def accelerate(
                 if child not in excluded and _calls_formula(module):
                     _rewrite(child, module)
     _batch_weights(model)
-    if not any(map(_is_taken, modules)):
-        warnings.warn(
-            "ridgeline.accelerate found no norm or weight norm that it could take, so the model"
-            " is no faster. print(ridgeline.explain(model)) says why.",
-            stacklevel=2,
-        )
-    return model
+
+
+def set_graphs(model: nn.Module, wanted: bool) -> bool:
+    """Returns whether the model, or a part of it, may now be replayed."""
+    if rules.EXCLUDED in vars(model):
+        return False
+    if is_container(model) or not may_have_methods(model):  # such as a wrapper for DDP
+        return set_graphs_in_parts(model, wanted)
+    if not wanted:
+        vars(model).pop(outermost.GRAPHS, None)
+        _drop_idle_call(model)
+    elif outermost.replayer_of(model) is None:
+        install(model, [internals.CALL, outermost.GRAPHS])
+    return wanted
+
+
+def set_graphs_in_parts(model: nn.Module, wanted: bool) -> bool:
+    """A single layer launches too little to gain."""
+    parts = [part for part in callable_children(model) if internals.children(part)]
+    return sum(set_graphs(part, wanted) for part in parts) > 0
 
 
 def restore(model: Model) -> Model:
@@ -73,7 +104,9 @@ def fold_weight_norms(model: Model) -> Model:
     check_model("fold_weight_norms", model)
     layers.remove_all(model)
     for module in model.modules():
-        uninstall(module, internals.CALL if _is_taken(module) or _may_gain(module) else None)
+        if outermost.replayer_of(module) is None:
+            uninstall(module, internals.CALL if is_taken(module) or _may_gain(module) else None)
+        vars(module).pop(weights.PLAN, None)
     return model
 
 
@@ -97,7 +130,7 @@ def callable_children(module: nn.Module) -> Iterator[nn.Module]:
             yield from callable_children(child) if is_container(child) else [child]
 
 
-def _is_taken(module: nn.Module) -> bool:
+def is_taken(module: nn.Module) -> bool:
     return norms.CALLS in vars(module) or bool(forms.sources(module))
 
 
@@ -109,7 +142,7 @@ def _take_formula(module: nn.Module) -> None:
 
 def _rewrite(module: nn.Module, owner: nn.Module) -> None:
     """For the sake of the norms in `owner`. It gets the marks that they all have."""
-    taken = list(filter(_is_taken, owner.modules()))
+    taken = list(filter(is_taken, owner.modules()))
     marks = [m for m in (rules.EAGER_ONLY, rules.LARGE_ONLY) if all(m in vars(n) for n in taken)]
     for mark in (rules.EAGER_ONLY, rules.LARGE_ONLY):
         vars(module).pop(mark, None)
@@ -151,10 +184,17 @@ def _batch_weights(model: nn.Module) -> None:
     if is_container(model):
         for child in model.children():
             _batch_weights(child)
-    elif len((plan := weights.Plan(model)).sources) > 1:
+    elif (plan := weights.Plan(model)).is_batch():
         vars(model)[weights.PLAN] = plan
         install(model, [internals.CALL])
-    elif internals.CALL in installed_methods(model):
+    else:
+        vars(model).pop(weights.PLAN, None)
+        _drop_idle_call(model)
+
+
+def _drop_idle_call(model: nn.Module) -> None:
+    is_idle = outermost.is_installed(model) and outermost.replayer_of(model) is None
+    if is_idle and not weights.plan_of(model).is_batch():
         uninstall(model, internals.CALL)
 
 
@@ -165,7 +205,7 @@ def _restore(module: nn.Module) -> None:
         forms.give_back(module)
 
 
-def _convert(model: nn.Module, memory_format: torch.memory_format) -> None:
+def convert(model: nn.Module, memory_format: torch.memory_format) -> None:
     if not isinstance(memory_format, torch.memory_format):
         raise TypeError(
             f"accelerate: memory_format must be a torch.memory_format, got {memory_format!r}"

@@ -11,12 +11,13 @@ from torch.nn.modules import batchnorm, instancenorm, normalization
 
 from ridgeline._accelerate import foreign, rules, stock
 from ridgeline._accelerate.rules import Rule
-from ridgeline._accelerate.stock import ObstacleError, place_of
+from ridgeline._accelerate.stock import ObstacleError
 from ridgeline._activation import NO_ACTIVATION, Activation
 from ridgeline._norm import layer as layers
 from ridgeline._norm.options import BATCH, GROUP
 from ridgeline._torch import internals
 from ridgeline._torch.errors import is_dense
+from ridgeline._torch.models import place_of
 from ridgeline._torch.modes import expects_pytorch_functions, in_users_mode
 
 CALLS = "_ridgeline_calls"

@@ -2,17 +2,17 @@
 
 import inspect
 import re
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
-from ridgeline._accelerate import formulas, install, norms, rules, stock, weights
+from ridgeline._accelerate import formulas, install, norms, outermost, rules, stock, weights
 from ridgeline._accelerate.model import callable_children, is_container
 from ridgeline._accelerate.norms import CALLS, Call
-from ridgeline._accelerate.stock import place_of
 from ridgeline._activation import NAMES, NONE
 from ridgeline._torch import internals
-from ridgeline._torch.models import check_model
+from ridgeline._torch.models import check_model, place_of
 from ridgeline._weight_norm import forms
 from ridgeline._weight_norm.batching import Source
 
@@ -22,6 +22,8 @@ _BIASES = ("", ", takes a convolution's bias", ", takes a convolution's bias and
 
 def explain(model: nn.Module) -> str:
     """A line per norm and weight norm: what was done with it, and why not more.
+
+    With `graphs=True`, the last lines say which calls were not replayed, and why.
 
     Fusion is decided at each call, so the fusions and layouts appear once the model has run
     outside `torch.compile`. The text is for people, and its wording may change.
@@ -50,15 +52,22 @@ def explain(model: nn.Module) -> str:
         for name, norm in found.items()
     }
     if normalised := list(forms.each_weight(model)):
-        roots = filter(weights.is_batched, model.modules())
-        batched = {source for root in roots for source in weights.plan_of(root).safe_sources()}
+        plans = map(weights.plan_of, filter(outermost.is_installed, model.modules()))
+        batched = {source for plan in plans if plan.is_batch() for source in plan.safe_sources()}
         summary += f"; {len(normalised)} weight norms"
         lines |= {
             full: f"weight norm: {_weight_status(module, name, batched)}"
             for full, module, name in normalised
         }
     width = max(map(len, lines), default=0)
-    return "\n".join([summary, *(f"{name:{width}}  {line}" for name, line in lines.items())])
+    rows = (f"{name:{width}}  {line}" for name, line in lines.items())
+    return "\n".join([summary, *rows, *_graph_lines(model)])
+
+
+def _graph_lines(model: nn.Module) -> Iterator[str]:
+    for name, module in model.named_modules():
+        if (replayer := outermost.replayer_of(module)) is not None:
+            yield from replayer.tally.lines(name or "the model")
 
 
 def _forward_of(module: nn.Module) -> object:

@@ -15,8 +15,9 @@ from ridgeline._accelerate.expressions import BUILTINS, RUNTIME
 from ridgeline._accelerate.locate import SEE_VARIABLES, compile_like, locate
 from ridgeline._accelerate.rewrite import Rewriter
 from ridgeline._accelerate.rules import Guard
-from ridgeline._accelerate.stock import ObstacleError, place_of
+from ridgeline._accelerate.stock import ObstacleError
 from ridgeline._torch import internals
+from ridgeline._torch.models import place_of
 
 Change = Callable[[CodeType, Any, frozenset[str]], bool]
 """Edits a function's tree, and says whether there was anything to edit."""

@@ -13,7 +13,7 @@ from ridgeline._accelerate import foreign, pooling, rules
 from ridgeline._accelerate.rules import Guard, Rule
 from ridgeline._activation import GELU, HARDSWISH, LEAKY_RELU, PRELU, RELU, RELU6, SILU
 from ridgeline._torch import internals
-from ridgeline._torch.models import is_pytorchs
+from ridgeline._torch.models import is_pytorchs, place_of
 
 _IN_PLACE = (("inplace", False),)
 _EXACT = (("approximate", "none"),)
@@ -51,11 +51,6 @@ TENSOR_METHODS = {"relu": lambda x: x.relu(), "relu_": lambda x: x.relu_()}
 
 class ObstacleError(Exception):
     """Says why a module stays as it is."""
-
-
-def place_of(function: Any) -> str:
-    code = getattr(function, "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else type(function).__name__
 
 
 def pinned(owner: Any, name: str, function: Any) -> list[Guard]:

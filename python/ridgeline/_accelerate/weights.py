@@ -2,7 +2,6 @@
 
 import inspect
 import weakref
-from typing import Any
 
 from torch import nn
 
@@ -10,7 +9,7 @@ from ridgeline._accelerate.rules import CALL_GUARDS, EXCLUDED, guards_hold
 from ridgeline._accelerate.source import reachable_methods
 from ridgeline._torch import internals, native
 from ridgeline._weight_norm import forms
-from ridgeline._weight_norm.batching import Batching, Source
+from ridgeline._weight_norm.batching import Source
 
 PLAN = "_ridgeline_weight_norms"
 _ANY_MODULE = nn.Module()
@@ -41,6 +40,9 @@ class Plan:
             for source in _alive(sources):
                 source.in_graph = False
         return sources
+
+    def is_batch(self) -> bool:
+        return len(self.sources) > 1
 
     def safe_sources(self) -> list[Source]:
         if native is None or internals.has_global_forward_hooks() or forms.is_patched():
@@ -76,17 +78,3 @@ def plan_of(model: nn.Module) -> Plan:
     if not isinstance(plan := vars(model).get(PLAN), Plan):
         plan = vars(model)[PLAN] = Plan(model)
     return plan
-
-
-def call_batched(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for the inner part of `Module.__call__`. Hooks would miss a KeyboardInterrupt."""
-    call = getattr(type(model), internals.CALL)
-    if internals.in_compiled_code() or native is None:
-        return call(model, *args, **kwargs)
-    return native.call_batched(
-        Batching(plan_of(model).safe_sources()), call, (model, *args), kwargs
-    )
-
-
-def is_batched(module: nn.Module) -> bool:
-    return getattr(vars(module).get(internals.CALL), "__func__", None) is call_batched

@@ -84,8 +84,9 @@ def _idle_gpu(steady: SteadyStats, wait_ns: int, idle_ns: int) -> Iterator[_Trou
     )
     yield "wait", stalled_ns, text, _most(steady.lines, lambda line: line.wait_ns)
     text = (
-        "The host limits the GPU, which is idle for this long. Use a larger batch, or launch fewer"
-        ' kernels with torch.compile(mode="reduce-overhead").'
+        "The host limits the GPU, which is idle for this long. Use a larger batch, or replay CUDA"
+        " graphs: ridgeline.accelerate(model, graphs=True) for inference, or"
+        " torch.cuda.make_graphed_callables for training."
     )
     busiest = _most(steady.lines, lambda line: line.self_ns - line.wait_ns)
     yield "host", idle_ns - stalled_ns, text, busiest

@@ -3,8 +3,10 @@
 Most are read at the call, so that a release which renames one breaks only what needs it.
 """
 
+import contextlib
+import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any
@@ -16,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import batchnorm
 from torch.nn.modules import module as every_module
 from torch.nn.utils import parametrizations, parametrize
+from torch.utils._python_dispatch import TorchDispatchMode
 
 NormBase = batchnorm._NormBase
 BatchNormBase = batchnorm._BatchNorm
@@ -31,10 +34,20 @@ CONVOLVE, OUTPUT_PADDING = "_conv_forward", "_output_padding"
 CALL_QUALIFIED_NAMES = {"__call__": "Module._wrapped_call_impl", CALL: "Module._call_impl"}
 
 # A module's dicts, by name.
-PARAMETERS, CHILDREN, FORWARD_PRE_HOOKS = "_parameters", "_modules", "_forward_pre_hooks"
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+FORWARD_PRE_HOOKS = "_forward_pre_hooks"
 FORWARD_HOOKS, ALWAYS_CALLED_HOOKS = "_forward_hooks", "_forward_hooks_always_called"
 LOAD_HOOKS = "_load_state_dict_pre_hooks"
 WEIGHT_NORM_LOAD_HOOK = "_weight_norm_compat_hook"
+
+COPIES = (torch.ops.aten.copy_, torch.ops.aten._to_copy)
+
+_BACKEND_SETTINGS = """
+    cudnn_enabled cudnn_benchmark cudnn_deterministic deterministic_algorithms
+    cublas_allow_bf16_reduced_precision_reduction cublas_allow_fp16_reduced_precision_reduction
+    cublas_allow_fp16_accumulation cudnn_sdp_enabled flash_sdp_enabled math_sdp_enabled
+    mem_efficient_sdp_enabled
+"""
 
 _NAMES_IN_A_CALL = """
     _backward_hooks _backward_pre_hooks _forward_hooks _forward_pre_hooks _compiled_call_impl
@@ -190,6 +203,57 @@ def function_of(tensor: Tensor) -> Any:
 
 def function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
+
+
+def in_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+class DispatchMode(TorchDispatchMode):
+    """It lets compiled functions run as they are, and does not import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+@functools.cache
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+@functools.cache
+def written_arguments(op: Any) -> list[str]:
+    return [each.name for each in op._schema.arguments if each.is_write]
+
+
+@contextlib.contextmanager
+def visible_host_copies() -> Iterator[None]:
+    """A dispatch mode then sees the copy in `torch.tensor(values, device="cuda")`."""
+    before = torch._C._only_lift_cpu_tensors()
+    torch._C._set_only_lift_cpu_tensors(True)
+    try:
+        yield
+    finally:
+        torch._C._set_only_lift_cpu_tensors(before)
+
+
+@functools.cache
+def _backend_getters() -> list[Callable[[], object]]:
+    precision = torch._C._get_fp32_precision_getter
+    return [
+        *(getattr(torch._C, f"_get_{name}") for name in _BACKEND_SETTINGS.split()),
+        *(functools.partial(precision, "cuda", op) for op in ("matmul", "conv", "rnn")),
+    ]
+
+
+def backend_settings() -> tuple[object, ...]:
+    """Those of `torch.backends` that choose a GPU's kernels."""
+    return tuple([get() for get in _backend_getters()])
 
 
 def without_transforms() -> AbstractContextManager[Any]:

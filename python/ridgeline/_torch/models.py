@@ -53,6 +53,11 @@ def is_replaced(module: nn.Module, name: str = "forward") -> bool:
     )
 
 
+def place_of(function: Any) -> str:
+    code = getattr(function, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else type(function).__name__
+
+
 def is_pytorchs(function: Any, name: str) -> bool:
     """Whether it is PyTorch's own code of that name, and no one's patch."""
     if not isinstance(function, FunctionType):

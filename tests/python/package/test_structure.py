@@ -29,7 +29,9 @@ def test_no_import_circles():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
 
 
-@pytest.mark.parametrize("package", ["_accelerate", "_norm", "_weight_norm", "_torch", "_layers"])
+@pytest.mark.parametrize(
+    "package", ["_accelerate", "_graphs", "_run", "_norm", "_weight_norm", "_torch", "_layers"]
+)
 def test_pytorchs_private_names_are_in_one_file(package):
     names = {name for name in TREES if name.startswith(f"ridgeline.{package}")}
     nodes = [n for name in names - {"ridgeline._torch.internals"} for n in ast.walk(TREES[name])]

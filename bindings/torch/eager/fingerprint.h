@@ -1,0 +1,16 @@
+// Tells quickly whether a model has changed, before each replay of a CUDA graph.
+// _graphs/snapshot.py chooses what to look at, and keeps it alive so that no address is reused.
+#pragma once
+
+#include "internals.h"
+
+namespace ridgeline::pytorch {
+
+/// Takes a list of objects and a list of collections. Returns the addresses of the objects' classes
+/// and attributes, and of the collections' items, as bytes.
+Ref fingerprint_objects(PyObject* self, Arguments arguments);
+
+/// Takes a list of dense tensors. Returns where and how each one is laid out, as bytes.
+Ref fingerprint_tensors(PyObject* self, Arguments arguments);
+
+}  // namespace ridgeline::pytorch

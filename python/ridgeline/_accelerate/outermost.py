@@ -1,0 +1,38 @@
+"""What happens around a call of a whole model: a batch of weight norms, and a replay."""
+
+import functools
+from typing import Any
+
+from torch import nn
+
+from ridgeline._accelerate import weights
+from ridgeline._graphs.replayer import Replayer
+from ridgeline._torch import internals, native
+from ridgeline._weight_norm.batching import Batching
+
+GRAPHS = "_ridgeline_graphs"
+"""The attribute that holds a model's `Replayer`."""
+
+
+def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the inner part of `Module.__call__`. Hooks would miss a KeyboardInterrupt."""
+    if internals.in_compiled_code():
+        return getattr(type(model), internals.CALL)(model, *args, **kwargs)
+    if (replayer := replayer_of(model)) is None:
+        return _run(model, args, kwargs)
+    return replayer.call(model, functools.partial(_run, model), args, kwargs)
+
+
+def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    plain, plan = getattr(type(model), internals.CALL), weights.plan_of(model)
+    if native is None or not plan.is_batch():
+        return plain(model, *args, **kwargs)
+    return native.call_batched(Batching(plan.safe_sources()), plain, (model, *args), kwargs)
+
+
+def is_installed(module: nn.Module) -> bool:
+    return getattr(vars(module).get(internals.CALL), "__func__", None) is call
+
+
+def replayer_of(module: nn.Module) -> Replayer | None:
+    return vars(module).get(GRAPHS)

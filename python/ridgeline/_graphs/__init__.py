@@ -1,0 +1,1 @@
+"""Replays a model's calls from CUDA graphs. docs/architecture.md describes the parts."""

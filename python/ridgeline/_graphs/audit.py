@@ -1,0 +1,113 @@
+"""Looks at each op of a capture before it runs, and stops at one that a replay would get wrong."""
+
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tag, Tensor
+
+from ridgeline._graphs import values
+from ridgeline._graphs.values import UnreplayableError, a_kind_of
+from ridgeline._torch import internals
+
+aten = torch.ops.aten
+
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_WAITS = "it waits for the GPU"
+
+
+def users_place(frames: Iterable[traceback.FrameSummary]) -> str:
+    """The innermost line that is neither PyTorch's nor ours."""
+    theirs = [f for f in frames if not any(map(Path(f.filename).is_relative_to, _LIBRARIES))]
+    return f" ({theirs[-1].filename}:{theirs[-1].lineno})" if theirs else ""
+
+
+def _tensors(items: Iterable[Any]) -> Iterator[Tensor]:
+    for item in items:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, (list, tuple)):
+            yield from _tensors(item)
+
+
+def _written(op: Any, named: Mapping[str, Any]) -> Iterator[Tensor]:
+    if Tag.inplace_view in op.tags:
+        return _tensors(())
+    names = set(internals.written_arguments(op))
+    # The schemas of norms do not tell: PyTorch's never list these, and ours always do.
+    if (updates := named.get("training", named.get("use_input_stats"))) is not None:
+        names = names.union(_STATISTICS) if updates else names.difference(_STATISTICS)
+    return _tensors(named.get(name) for name in names)
+
+
+def _reads_values_back(op: Any, named: Mapping[str, Any]) -> bool:
+    """For an op on the GPU, whether the host needs its result, if only for a size."""
+    if "indices" in named and op.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+        indices = list(_tensors(named["indices"]))
+        # `x[mask] = 0` becomes `masked_fill_`.
+        fills = len(indices) == 1 and "values" in named and named["values"].is_cpu
+        return not fills and any(index.dtype in (torch.bool, torch.uint8) for index in indices)
+    has_size = named.get("output_size") is not None
+    return Tag.data_dependent_output in op.tags or (
+        Tag.dynamic_output_shape in op.tags and not has_size
+    )
+
+
+class Audit(internals.DispatchMode):
+    """`state` has the storages that a snapshot watches, with their names."""
+
+    def __init__(
+        self, device: torch.device, inputs: list[Tensor], state: Mapping[int, str]
+    ) -> None:
+        super().__init__()
+        self.obstacle: str | None = None
+        """It is kept, since the model may catch the error."""
+        self._device = device
+        self._outside = {**state, **dict.fromkeys(map(values.storage_of, inputs), "an input")}
+        self._made: set[int] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        named = dict(zip(internals.argument_names(op), args, strict=False)) | kwargs
+        if obstacle := self._obstacle_to(op, named):
+            self.obstacle = self.obstacle or obstacle + users_place(traceback.extract_stack())
+            raise UnreplayableError(self.obstacle)
+        result = op(*args, **kwargs)
+        self._made.update(map(values.storage_of, filter(values.is_in_memory, _tensors([result]))))
+        return result
+
+    def _obstacle_to(self, op: Any, named: Mapping[str, Any]) -> str | None:
+        if op is aten.lift_fresh.default:  # from `torch.tensor`
+            return None
+        if "c10d" in op.namespace:
+            return "it communicates with other ranks"
+        tensors = list(_tensors(named.values()))
+        for tensor in tensors:
+            if not values.is_in_memory(tensor):
+                return f"it uses {a_kind_of(tensor)} that is not plain and dense"
+            storage = values.storage_of(tensor)
+            if tensor.numel() and storage not in self._made and storage not in self._outside:
+                if tensor.device != self._device:
+                    return f"it reads a tensor on {tensor.device}"
+                return "it reads a tensor that is neither an argument nor an attribute"
+        for tensor in _written(op, named):
+            if tensor.numel() and (name := self._outside.get(values.storage_of(tensor))):
+                return f"it writes to {name}"
+
+        # Other ops take a single value on the host as a number.
+        copies = op.overloadpacket in internals.COPIES
+        devices = {t.device for t in tensors if copies or t.dim() or not t.is_cpu}
+        if (target := named.get("device")) is not None:
+            devices = {*(devices if copies else ()), target}
+        kinds = {device.type for device in devices} or {"cpu"}
+        if len(kinds) > 1:
+            return f"{_WAITS}, to copy to or from the host"
+        if kinds != {self._device.type}:
+            is_random = Tag.nondeterministic_seeded in op.tags
+            return "it draws random numbers on the host" if is_random else None
+        if any(device.index not in (None, self._device.index) for device in devices):
+            return "it uses another GPU"
+        return _WAITS if _reads_values_back(op, named) else None
