@@ -15,7 +15,7 @@ from ridgeline._accelerate import chain, formulas, norms, outermost, rules, sour
 from ridgeline._accelerate.rules import Rule
 from ridgeline._accelerate.stock import ObstacleError
 from ridgeline._graphs.replayer import Replayer
-from ridgeline._torch import internals
+from ridgeline._torch import internals, saving
 from ridgeline._torch.models import is_replaced, place_of
 
 _RULE = rules.NO_RULE
@@ -200,6 +200,8 @@ def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     create, arguments, *rest = reduced
     if rest and isinstance(rest[0], dict):
         rest[0] = own_state(module, rest[0])
+    if saving.is_plain:
+        return create, arguments, *rest
     return rebuild, (create, arguments, installed_methods(module) + _marks(module)), *rest
 
 
@@ -219,7 +221,9 @@ def refuse_scripting(module: nn.Module) -> NoReturn:
 
 def _prepare_scripting(module: nn.Module) -> nn.Module:
     """Like the compiler, TorchScript gets the plain layer and RMS norms."""
-    if rules.EAGER_ONLY not in vars(module):
+    if saving.is_plain:
+        saving.await_next_call(module)
+    elif rules.EAGER_ONLY not in vars(module):
         refuse_scripting(module)
     uninstall(module)
     return module

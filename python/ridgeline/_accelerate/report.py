@@ -29,6 +29,10 @@ def explain(model: nn.Module) -> str:
     outside `torch.compile`. The text is for people, and its wording may change.
     """
     check_model("explain", model)
+    return "\n".join([explain_norms(model), *_graph_lines(model)])
+
+
+def explain_norms(model: nn.Module) -> str:
     callers: dict[nn.Module, list[nn.Module]] = {}
     for module in model.modules():
         for child in () if is_container(module) else callable_children(module):
@@ -60,8 +64,7 @@ def explain(model: nn.Module) -> str:
             for full, module, name in normalised
         }
     width = max(map(len, lines), default=0)
-    rows = (f"{name:{width}}  {line}" for name, line in lines.items())
-    return "\n".join([summary, *rows, *_graph_lines(model)])
+    return "\n".join([summary, *(f"{name:{width}}  {line}" for name, line in lines.items())])
 
 
 def _graph_lines(model: nn.Module) -> Iterator[str]:

@@ -18,7 +18,9 @@ from ridgeline._bench import (
     modern,
     norms,
     profiler,
+    replay,
     row_norms,
+    run,
     scaling,
     sparse,
     synchronised,
@@ -30,7 +32,7 @@ from ridgeline._bench.result import Workload
 
 _WORKER_BYTES = 6 << 30
 _NEEDS = {
-    "torchvision": r"^(?!zoo).*resnet\d\d|torchvision",
+    "torchvision": r"^(?!zoo|graphs-timm).*resnet\d\d|torchvision",
     "transformers": "hifigan|transformers",
     "timm": "model-efficientnet|timm",
     "monai": "model-dynunet|monai",
@@ -54,6 +56,7 @@ def workloads(device: torch.device) -> list[Workload]:
     else:
         found += [*sparse.workloads(device), *decoding.WORKLOADS]
     found += [*profiler.WORKLOADS, *xla.workloads(device), *synchronised.workloads(device)]
+    found += [*replay.workloads(device), *run.WORKLOADS]
     found += [*zoo.ARCHITECTURES, *modern.workloads(device), *models.WORKLOADS]
     for package, pattern in _NEEDS.items():
         if importlib.util.find_spec(package) is None:

@@ -35,6 +35,11 @@ def _parser() -> argparse.ArgumentParser:
             "profile", help="run a program, and say why it is slow", allow_abbrev=False
         )
     )
+    _add_run(
+        commands.add_parser(
+            "run", help="run a program, and accelerate its models", allow_abbrev=False
+        )
+    )
     compare = commands.add_parser("compare", help="show what changed between two saved profiles")
     compare.add_argument("before", type=Path, metavar="BEFORE.json")
     compare.add_argument("after", type=Path, metavar="AFTER.json")
@@ -71,6 +76,20 @@ def add_profile_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_profile(parser: argparse.ArgumentParser) -> None:
     add_profile_options(parser)
+    _add_program(parser)
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    for flag, text in (
+        ("--channels-last", "convert the models to channels-last, which is faster on a GPU"),
+        ("--graphs", "replay inference from CUDA graphs"),
+        ("--explain", "say what was done with each norm, and why not more"),
+    ):
+        parser.add_argument(flag, action="store_true", help=text)
+    _add_program(parser)
+
+
+def _add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT names a module")
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="and its own arguments"

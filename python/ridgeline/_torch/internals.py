@@ -26,7 +26,7 @@ InstanceNormBase = nn.modules.instancenorm._InstanceNorm
 WeightNormParametrization = parametrizations._WeightNorm
 
 # Methods, by name.
-CALL = "_call_impl"
+CALL, COMPILED_CALL = "_call_impl", "_compiled_call_impl"
 REPLICATE, LOAD = "_replicate_for_data_parallel", "_load_from_state_dict"
 CHECK_RANK, UNBATCHED_RANK = "_check_input_dim", "_get_no_batch_dim"
 INSTANCE_NORM_HELPERS = ("_apply_instance_norm", "_handle_no_batch_input")

@@ -4,6 +4,7 @@ Both keep their parameters and the objects that PyTorch's removal functions look
 a subclass in which the weight is a property, so it is never stale.
 """
 
+import copyreg
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm as TorchHook
 
-from ridgeline._torch import internals
+from ridgeline._torch import internals, saving
 from ridgeline._torch.internals import WeightNormParametrization as TorchParametrization
 from ridgeline._torch.models import is_pytorchs, is_replaced
 from ridgeline._weight_norm.batching import Source, batched_weight
@@ -270,6 +271,10 @@ def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
                 state[internals.FORWARD_PRE_HOOKS][key] = TorchHook(hook.name, hook.dim)
     hooked = () if parametrize.is_parametrized(module) else tuple(sources(module))
     parametrized = tuple(internals.children(module).get("parametrizations") or ())
+    if saving.is_plain and hooked and isinstance(state, dict) and BUILT not in state:
+        with torch.no_grad():
+            state |= {name: getattr(module, name) for name in hooked}
+        return copyreg._reconstructor, (base, object, None), state  # type: ignore[attr-defined]
     return _new, (base, hooked, parametrized), state
 
 

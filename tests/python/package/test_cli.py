@@ -92,6 +92,16 @@ def test_the_chart_gives_each_rival_its_best_layout():
     assert speedups == {"model-a": 3, "in-cl": 5}
 
 
+@pytest.mark.gpu
+def test_graphs_and_run_bench(tmp_path):
+    figures = tmp_path / "figures.json"
+    bench("^graphs-.*-resnet18|^run-", "--no-compile", "--json", str(figures))
+    results = {each["name"]: each for each in json.loads(figures.read_text())["results"]}
+    assert results["graphs-torchvision-resnet18"]["speedup"] > 1
+    assert results["graphs-new-shapes-resnet18"]["extras"] == {"kB gained": {"ridgeline": 0}}
+    assert list(results["run-resnet18"]["times"]) == ["ridgeline", "accelerate by hand"]
+
+
 @pytest.mark.slow
 def test_model_bench(tmp_path):
     figures = tmp_path / "figures.json"

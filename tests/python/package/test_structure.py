@@ -36,7 +36,9 @@ def test_pytorchs_private_names_are_in_one_file(package):
     names = {name for name in TREES if name.startswith(f"ridgeline.{package}")}
     nodes = [n for name in names - {"ridgeline._torch.internals"} for n in ast.walk(TREES[name])]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    stores = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
+    ours |= {node.attr for node in stores if ast.unparse(node.value) == "self"}
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     private = {name for name in used if name.startswith("_") and not name.startswith("__")}
     assert nodes
-    assert private - ours <= {"_asdict", "_fields", "_replace"}
+    assert private - ours <= {"_asdict", "_fields", "_getframe", "_reconstructor", "_replace"}

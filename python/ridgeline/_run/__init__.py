@@ -1,0 +1,1 @@
+"""What `ridgeline run` does inside the processes of a program."""

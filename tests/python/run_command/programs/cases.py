@@ -1,0 +1,132 @@
+"""Ways to use a model. `cases.py NAME...` runs some of them."""
+
+import copy
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from networks import Block, Network, images, is_accelerated, runs_fused, train
+from torch import nn
+
+
+def losses():
+    torch.manual_seed(0)
+    print(*train(Network()))
+
+
+def later_models():
+    first = Network()
+    assert not is_accelerated(first)
+    assert runs_fused(first)
+    assert runs_fused(Network())
+    assert runs_fused(copy.deepcopy(first))
+    first.second = Block()
+    first(images())
+    assert runs_fused(first)
+
+
+def other_methods():
+    for name in ("encode", "forward"):
+        getattr(model := Network(), name)(images())
+        assert is_accelerated(model)
+
+
+def lazy_layers():
+    model = nn.Sequential(nn.LazyConv2d(4, 1), nn.LazyBatchNorm2d(), nn.ReLU())
+    model(images())
+    assert runs_fused(model)
+
+
+def threads():
+    model, x = Network().eval(), images()
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(model, [x] * 8))
+    assert all(torch.equal(result, results[0]) for result in results)
+    assert runs_fused(model)
+
+
+def compiled():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    settings = {"backend": backend, "fullgraph": True}
+    wrapped, in_place, inside = Network(), Network(), Network()
+    in_place.compile(**settings)
+
+    @torch.compile(**settings)
+    def step(x):
+        return inside(x)
+
+    for call in (torch.compile(wrapped, **settings), in_place, step):
+        torch.compiler.reset()
+        graphs.clear()
+        for _ in range(3):
+            call(images())
+        assert len(graphs) == 1
+        assert "ridgeline" in graphs[0]
+        assert "relu" not in graphs[0]
+
+
+def traced_first():
+    model = Network().eval()
+    torch.fx.symbolic_trace(model)
+    assert runs_fused(model)
+
+
+def saved():
+    warnings.simplefilter("ignore")
+    model, x = Network(), images()
+    for block in model.children():
+        nn.utils.weight_norm(block.conv)
+    train(model)
+    with torch.no_grad():
+        torch.save((model.eval(), model.state_dict(), x, model(x)), "model.pt")
+    model = Network().eval()
+    torch.save(model(x), "expected.pt")
+    torch.export.save(torch.export.export(model, (x,)), "exported.pt2")
+    assert runs_fused(model)
+    torch.jit.script(model).save("scripted.pt")
+    assert runs_fused(model)
+    torch.jit.trace(model, x).save("traced.pt")
+
+
+def loaded():
+    sys.modules["ridgeline"] = None
+    model, state, x, expected = torch.load("model.pt", weights_only=False)
+    model.load_state_dict(state)
+    torch.testing.assert_close(model(x), expected)
+    others = [torch.jit.load(name) for name in ("scripted.pt", "traced.pt")]
+    for model in (*others, torch.export.load("exported.pt2").module()):
+        torch.testing.assert_close(model(x), torch.load("expected.pt"))
+
+
+def resumed_channels_last():
+    model = Network()
+    optimiser = torch.optim.Adam(model.parameters(), fused=True)
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    optimiser.step()
+    weight = model.first.conv.weight
+    average = optimiser.state[weight]["exp_avg"].clone()
+    with torch.inference_mode():
+        model.eval()(images())
+    assert weight.is_contiguous(memory_format=torch.channels_last)
+    assert optimiser.state[weight]["exp_avg"].stride() == weight.stride()
+    assert torch.equal(optimiser.state[weight]["exp_avg"], average)
+    train(model.train(), optimiser)
+
+
+def inference():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = nn.Sequential(Block()).to(device).eval()
+    with torch.no_grad():
+        for _ in range(5):
+            model(images().to(device))
+
+
+for name in sys.argv[1:]:
+    globals()[name]()
