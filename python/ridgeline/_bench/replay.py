@@ -30,7 +30,8 @@ _COMPILED_TOO = (
 
 
 def _first_tensor(result: Any) -> Tensor:
-    return next(leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
+    """In float64, since a model of random weights may give values whose squares underflow."""
+    return next(leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)).double()
 
 
 @dataclasses.dataclass(frozen=True)

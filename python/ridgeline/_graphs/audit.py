@@ -1,5 +1,6 @@
 """Looks at each op of a capture before it runs, and stops at one that a replay would get wrong."""
 
+import itertools
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -16,6 +17,8 @@ aten = torch.ops.aten
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[1])
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_HOST = torch.device("cpu")
+_MOST_FILLS = 16
 _WAITS = "it waits for the GPU"
 
 
@@ -56,6 +59,20 @@ def _reads_values_back(op: Any, named: Mapping[str, Any]) -> bool:
     )
 
 
+def _is_small_upload(op: Any, named: Mapping[str, Any]) -> bool:
+    if op is not internals.TO_COPY or named.get("device", _HOST).type == "cpu":
+        return False
+    return named["self"].is_cpu and named["self"].numel() <= _MOST_FILLS
+
+
+def _filled(source: Tensor, non_blocking: bool = False, **options: Any) -> Tensor:
+    """In place of a copy from the host, which would wait. The values go into the graph itself."""
+    result = torch.empty_like(source, **options)
+    for index in itertools.product(*map(range, source.shape)):
+        result[index].fill_(source[index].to(result.dtype))
+    return result
+
+
 class Audit(internals.DispatchMode):
     """`state` has the storages that a snapshot watches, with their names."""
 
@@ -75,7 +92,7 @@ class Audit(internals.DispatchMode):
         if obstacle := self._obstacle_to(op, named):
             self.obstacle = self.obstacle or obstacle + users_place(traceback.extract_stack())
             raise UnreplayableError(self.obstacle)
-        result = op(*args, **kwargs)
+        result = _filled(*args, **kwargs) if _is_small_upload(op, named) else op(*args, **kwargs)
         self._made.update(map(values.storage_of, filter(values.is_in_memory, _tensors([result]))))
         return result
 
@@ -98,7 +115,7 @@ class Audit(internals.DispatchMode):
                 return f"it writes to {name}"
 
         # Other ops take a single value on the host as a number.
-        copies = op.overloadpacket in internals.COPIES
+        copies = op in (aten.copy_.default, internals.TO_COPY) and not _is_small_upload(op, named)
         devices = {t.device for t in tensors if copies or t.dim() or not t.is_cpu}
         if (target := named.get("device")) is not None:
             devices = {*(devices if copies else ()), target}

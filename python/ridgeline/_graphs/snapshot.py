@@ -99,7 +99,7 @@ class Snapshot:
         """Those of the watched tensors, with a path to each."""
         self._contents: list[_Contents] = []
         self._long: list[tuple[str, Any, int]] = []
-        self._on_host: list[tuple[str, Tensor, Any]] = []
+        self._on_host: list[tuple[str, Any, str]] = []
         self._tensors: list[Tensor] = []
         self._tensor_paths: list[str] = []
 
@@ -124,6 +124,9 @@ class Snapshot:
         self.found[id(value)] = value
         if isinstance(value, Tensor):
             self._add_tensor(value, path)
+        elif type(value).__name__ == "ndarray":
+            if value.size <= _MOST_HOST_ELEMENTS and not value.dtype.hasobject:
+                self._on_host.append((path, value, repr(value.tolist())))
         elif is_collection and len(value) > _MOST_ITEMS:
             self._long.append((path, value, len(value)))
         elif isinstance(value, tuple):
@@ -143,7 +146,7 @@ class Snapshot:
         if tensor.device.type != values.DEVICE_TYPE:
             if tensor.numel() > _MOST_HOST_ELEMENTS:
                 return
-            self._on_host.append((path, tensor, tensor.tolist()))
+            self._on_host.append((path, tensor, repr(tensor.tolist())))
         self.storages.setdefault(values.storage_of(tensor), path)
         self._tensors.append(tensor)
         self._tensor_paths.append(path)
@@ -164,7 +167,7 @@ class Snapshot:
                 if native.fingerprint_tensors([tensor]) != layout:
                     yield path
         yield from (path for path, items, length in self._long if len(items) != length)
-        yield from (path for path, tensor, items in self._on_host if tensor.tolist() != items)
+        yield from (path for path, array, text in self._on_host if repr(array.tolist()) != text)
 
     def put_back(self) -> None:
         """Undoes what a capture has stored in the model: its tensors were never computed."""

@@ -40,7 +40,7 @@ FORWARD_HOOKS, ALWAYS_CALLED_HOOKS = "_forward_hooks", "_forward_hooks_always_ca
 LOAD_HOOKS = "_load_state_dict_pre_hooks"
 WEIGHT_NORM_LOAD_HOOK = "_weight_norm_compat_hook"
 
-COPIES = (torch.ops.aten.copy_, torch.ops.aten._to_copy)
+TO_COPY = torch.ops.aten._to_copy.default
 
 _BACKEND_SETTINGS = """
     cudnn_enabled cudnn_benchmark cudnn_deterministic deterministic_algorithms

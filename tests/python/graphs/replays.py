@@ -3,6 +3,7 @@
 import copy
 import types
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -22,12 +23,12 @@ class Net(nn.Module):
         self.head = nn.Linear(8, 4)
         self.register_buffer("shift", torch.randn(4))
         self.gain, self.terms, self.config = 1.0, [0.5], types.SimpleNamespace(power=1)
-        self.extra = extra
+        self.array, self.extra = np.zeros(2), extra
 
     def forward(self, x, *args, **kwargs):
         RUNS.append(id(self))
         y = self.head(self.body(x).mean((2, 3))) ** self.config.power
-        y = y * self.gain + self.shift + sum(self.terms) + self.offset
+        y = y * self.gain + self.shift + sum(self.terms) + self.offset + self.array.sum()
         return self.extra(self, y, *args, **kwargs)
 
 

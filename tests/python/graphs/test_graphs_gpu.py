@@ -42,7 +42,10 @@ def test_random_numbers_are_those_of_ordinary_calls():
 def test_values_on_the_host_are_noticed():
     def finish(self, y):
         y[y > 9] = 0
-        return y * self.factor / torch.tensor(2.0).sqrt()
+        small = torch.tensor([[0.5], [0.1]], device=y.device) + self.factor.to(
+            y.device, torch.int32
+        )
+        return (y * self.factor / torch.tensor(2.0).sqrt() + small)[:, [0, 2]]
 
     plain, fast = twins("cuda", finish)
     plain.factor = fast.factor = torch.tensor(2.0)

@@ -83,8 +83,8 @@ ANYWHERE = {
 ON_A_GPU = {
     "cpu": (lambda _, y: y.cpu(), COPIES),
     "tolist": (lambda _, y: y * y.tolist()[0][0], COPIES),
-    "tensor": (lambda _, y: y + torch.tensor([1.0, 2, 3, 4], device=y.device), COPIES),
-    "list index": (lambda _, y: y[:, [0, 2]], "it (waits|reads)"),
+    "tensor": (lambda _, y: y + torch.tensor([1.0] * 99, device=y.device).sum(), COPIES),
+    "list index": (lambda _, y: y[:, [0, 2] * 50], COPIES),
     "host index": (lambda _, y: y[torch.arange(2)], COPIES),
     "torch.rand": (lambda _, y: y + torch.rand(()), RANDOM + HERE),
     "synchronize": (lambda _, y: torch.cuda.synchronize() or y, "its capture raised .*" + HERE),

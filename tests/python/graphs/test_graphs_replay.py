@@ -67,6 +67,7 @@ CHANGES = {
     "child's attribute": lambda m: setattr(m.body[1], "eps", 0.5),
     "list": lambda m: m.terms.append(3.0),
     "item": lambda m: m.terms.__setitem__(0, 3.0),
+    "array": lambda m: m.array.fill(2),
     "config": lambda m: setattr(m.config, "power", 2),
     "weight norm": lambda m: nn.utils.parametrizations.weight_norm(
         m.head
