@@ -46,7 +46,8 @@ test: setup lint sanitize
 test-wheel: setup wheel build/newest.stamp
 	pytest tests/wheel
 	$(NEWEST) -m pip install --quiet --no-deps --force-reinstall dist/ridgeline-*.whl
-	OMP_WAIT_POLICY=passive $(NEWEST) -m pytest --numprocesses 2 tests/python/acceleration tests/python/profiler \
+	OMP_WAIT_POLICY=passive $(NEWEST) -m pytest --numprocesses 2 \
+	  $(addprefix tests/python/,acceleration graphs profiler run_command) \
 	  $(addprefix --ignore tests/python/acceleration/test_accelerate_,modern.py zoo.py) \
 	  --ignore tests/python/profiler/test_profiler_trainers.py
 

@@ -50,12 +50,12 @@ def _check_copying(module: nn.Module) -> None:
             )
 
 
-def may_have_methods(module: nn.Module) -> bool:
+def copying_obstacle(module: nn.Module) -> str | None:
     try:
         _check_copying(module)
-    except ObstacleError:
-        return False
-    return True
+    except ObstacleError as found:
+        return str(found)
+    return None
 
 
 def _parent_rule(kind: type, name: str) -> Rule:
@@ -79,6 +79,8 @@ def _parent_rule(kind: type, name: str) -> Rule:
 
 
 def _enter(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if saving.is_plain and internals.is_exporting():
+        return getattr(type(self), _RULE.name)(self, *args, **kwargs)
     if not is_dynamo_compiling():
         return chain.EAGER.enter(_RULE, self, args, kwargs)
     if rules.EAGER_ONLY in self.__dict__:  # here, so that a graph break leaves no trace of us
@@ -92,7 +94,7 @@ def _entry(rule: Rule) -> Any:
     # The compiler keeps a few versions of each code object, so each class needs its own. And it
     # cannot always follow a method's closure, but it can its globals.
     rule.entry = _enter.__code__.replace(co_qualname=method.__qualname__)
-    used = ("__builtins__", "chain", "is_dynamo_compiling", "rules")
+    used = ("__builtins__", "chain", "internals", "is_dynamo_compiling", "rules", "saving")
     scope = {name: globals()[name] for name in used}
     entry = functools.update_wrapper(FunctionType(rule.entry, scope | {"_RULE": rule}), method)
     vars(entry)["ridgeline_rule"] = rule

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ridgeline._accelerate import formulas, norms, outermost, rules, stock, weights
-from ridgeline._accelerate.install import install, may_have_methods, obstacle, uninstall
+from ridgeline._accelerate.install import copying_obstacle, install, obstacle, uninstall
 from ridgeline._accelerate.source import reachable_methods
 from ridgeline._torch import internals
 from ridgeline._torch.models import Model, check_model, excluded_modules
@@ -40,7 +40,8 @@ def accelerate(
     if memory_format is not None:
         convert(model, memory_format)
     take(model, excluded)
-    if not (set_graphs(model, graphs) or any(map(is_taken, model.modules()))):
+    has_graphs = set_graphs(model, graphs)
+    if not has_graphs and not any(map(is_taken, model.modules())):
         warnings.warn(
             "ridgeline.accelerate found no norm or weight norm that it could take, so the model"
             " is no faster. print(ridgeline.explain(model)) says why.",
@@ -75,7 +76,10 @@ def set_graphs(model: nn.Module, wanted: bool) -> bool:
     """Returns whether the model, or a part of it, may now be replayed."""
     if rules.EXCLUDED in vars(model):
         return False
-    if is_container(model) or not may_have_methods(model):  # such as a wrapper for DDP
+    vars(model).pop(outermost.NO_GRAPHS, None)
+    if (reason := copying_obstacle(model)) is not None and wanted:  # as DDP's wrapper has
+        vars(model)[outermost.NO_GRAPHS] = reason
+    if is_container(model) or reason is not None:
         return set_graphs_in_parts(model, wanted)
     if not wanted:
         vars(model).pop(outermost.GRAPHS, None)
@@ -199,7 +203,8 @@ def _drop_idle_call(model: nn.Module) -> None:
 
 
 def _restore(module: nn.Module) -> None:
-    vars(module).pop(rules.EXCLUDED, None)
+    for mark in (rules.EXCLUDED, outermost.NO_GRAPHS):
+        vars(module).pop(mark, None)
     uninstall(module)
     if forms.BUILT not in vars(module):
         forms.give_back(module)

@@ -7,16 +7,18 @@ from torch import nn
 
 from ridgeline._accelerate import weights
 from ridgeline._graphs.replayer import Replayer
-from ridgeline._torch import internals, native
+from ridgeline._torch import internals, native, saving
 from ridgeline._weight_norm.batching import Batching
 
 GRAPHS = "_ridgeline_graphs"
 """The attribute that holds a model's `Replayer`."""
+NO_GRAPHS = "_ridgeline_no_graphs"
+"""The one that says why it cannot have one."""
 
 
 def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the inner part of `Module.__call__`. Hooks would miss a KeyboardInterrupt."""
-    if internals.in_compiled_code():
+    if internals.in_compiled_code() or (saving.is_plain and internals.is_exporting()):
         return getattr(type(model), internals.CALL)(model, *args, **kwargs)
     if (replayer := replayer_of(model)) is None:
         return _run(model, args, kwargs)

@@ -71,6 +71,8 @@ def _graph_lines(model: nn.Module) -> Iterator[str]:
     for name, module in model.named_modules():
         if (replayer := outermost.replayer_of(module)) is not None:
             yield from replayer.tally.lines(name or "the model")
+        elif reason := vars(module).get(outermost.NO_GRAPHS):
+            yield f"No CUDA graphs of {name or 'the model'} as a whole: {reason}"
 
 
 def _forward_of(module: nn.Module) -> object:

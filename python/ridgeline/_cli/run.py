@@ -20,11 +20,13 @@ def _command_line(program: list[str], module: bool) -> list[str]:
     if module:
         return [sys.executable, "-m", *program]
     name = program[0]
-    if os.path.exists(name) and (name.endswith(".py") or shutil.which(name) is None):
-        return [sys.executable, *program]
-    if shutil.which(name) is None:
+    if shutil.which(name) is not None and not (name.endswith(".py") and os.path.exists(name)):
+        return program
+    if not os.path.exists(name):
         raise UsageError(f"there is no file {name}, and no such command")
-    return program
+    if name.endswith(".sh"):
+        raise UsageError(f"name the shell too, as in `ridgeline run bash {name}`")
+    return [sys.executable, *program]
 
 
 def run(program: list[str], module: bool, channels_last: bool, graphs: bool, explain: bool) -> None:

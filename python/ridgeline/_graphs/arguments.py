@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ridgeline._graphs import values
+from ridgeline._graphs import hooks, values
 from ridgeline._graphs.values import UnreplayableError, a_kind_of
-from ridgeline._torch import internals
+from ridgeline._torch import internals, native
 from ridgeline._torch.modes import in_users_mode, needs_plain_ops
 
 _TENSORS = (Tensor, nn.Parameter)
@@ -85,6 +85,10 @@ def check_setting(model: nn.Module) -> None:
         raise UnreplayableError("there is a hook on every module")
     if needs_plain_ops() or internals.in_dispatch_mode() or in_users_mode():
         raise UnreplayableError("a tracer, a transform or a mode is watching its ops")
+    if hooks.is_being_collected():
+        raise UnreplayableError("a model around it collects its hidden states")
+    if native is None:
+        raise UnreplayableError("this PyTorch lacks a name that Ridgeline's C++ needs")
     if internals.parametrization_cache() is not None:
         raise UnreplayableError("parametrize.cached() is on")
 

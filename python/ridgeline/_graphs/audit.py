@@ -76,15 +76,24 @@ def _filled(source: Tensor, non_blocking: bool = False, **options: Any) -> Tenso
 class Audit(internals.DispatchMode):
     """`state` has the storages that a snapshot watches, with their names."""
 
-    def __init__(
-        self, device: torch.device, inputs: list[Tensor], state: Mapping[int, str]
-    ) -> None:
+    def __init__(self, device: torch.device, state: Mapping[int, str]) -> None:
         super().__init__()
         self.obstacle: str | None = None
         """It is kept, since the model may catch the error."""
-        self._device = device
-        self._outside = {**state, **dict.fromkeys(map(values.storage_of, inputs), "an input")}
+        self._device, self._state = device, state
+        self._outside = dict(state)
+        """What the call may read, but not write."""
         self._made: set[int] = set()
+
+    def add_inputs(self, inputs: Iterable[Tensor]) -> None:
+        storages = set(map(values.storage_of, inputs))
+        self._outside |= dict.fromkeys(storages, "an input")
+        self._made |= storages
+
+    def is_captured(self, value: object) -> bool:
+        """Whether it holds a tensor that only a replay would fill."""
+        storages = map(values.storage_of, filter(values.is_in_memory, _tensors([value])))
+        return any(each in self._made and each not in self._state for each in storages)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

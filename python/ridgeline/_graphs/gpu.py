@@ -17,6 +17,7 @@ import torch
 
 _NON_BLOCKING, _THREAD_LOCAL = 1, 1  # CU_STREAM_NON_BLOCKING, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 _DRAIN_SECONDS = 0.25
+_LARGE_SHARE = 0.02
 
 
 @functools.cache
@@ -32,6 +33,7 @@ class Gpu:
         """The threads that are inside a call that is not replayed."""
         self._turn_ended = torch.cuda.Event()
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._pool_bytes = 0
         self._workspaces: torch.cuda.MemPool | None = None
 
     @functools.cached_property
@@ -44,6 +46,10 @@ class Gpu:
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
+
+    def has_large_pool(self) -> bool:
+        total = torch.cuda.get_device_properties(self.device).total_memory
+        return self._pool_bytes > _LARGE_SHARE * total
 
     def random_offset(self) -> int:
         return torch.cuda.default_generators[self.device.index].get_offset()
@@ -68,6 +74,8 @@ class Gpu:
         graph = torch.cuda.CUDAGraph(keep_graph=True)
         sharer = next(iter(self._graphs), None)  # a pool lives as long as one of its graphs
         pool = torch.cuda.graph_pool_handle() if sharer is None else sharer.pool()
+        if sharer is None:
+            self._pool_bytes = 0
         with contextlib.ExitStack() as undo:
             undo.enter_context(torch.cuda.stream(self._stream))
             undo.callback(self.end_turn, self.begin_turn())
@@ -75,6 +83,7 @@ class Gpu:
             if gc.isenabled():  # destroying a dead model's graphs would break the capture
                 gc.disable()
                 undo.callback(gc.enable)
+            undo.callback(self._count_growth, torch.cuda.memory_reserved(self.device))
             graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 scratch.zero_()  # PyTorch warns of an empty graph
@@ -86,6 +95,9 @@ class Gpu:
             self._end_capture(graph, scratch)
         graph.instantiate()
         self._graphs.add(graph)
+
+    def _count_growth(self, reserved_before: int) -> None:
+        self._pool_bytes += torch.cuda.memory_reserved(self.device) - reserved_before
 
     def _prepare_blas(self) -> torch.Tensor:
         """Puts the stream's cuBLAS workspaces in a pool that is never freed. Returns any tensor.

@@ -1,6 +1,7 @@
 """Captures one call, and replays it."""
 
 import contextlib
+import dataclasses
 import pickle
 import random
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ridgeline._graphs.arguments import Arguments
 from ridgeline._graphs.audit import Audit, users_place
@@ -48,44 +50,50 @@ def _capture_setting() -> Iterator[None]:
         torch.set_autocast_cache_enabled(caches)
 
 
+class LastingError(UnreplayableError):
+    """The same call of the same model would be refused again."""
+
+
+@dataclasses.dataclass
 class Graph:
-    def __init__(self, gpu: Gpu, run: Run, arguments: Arguments, snapshot: Snapshot) -> None:
-        self._gpu = gpu
-        with _capture_setting(), gpu.capture() as self._graph:
-            self._inputs = [torch.empty_like(tensor) for tensor in arguments.tensors]
-            args, kwargs = arguments.with_tensors(self._inputs)
-            with Audit(gpu.device, self._inputs, snapshot.storages) as audit:
-                value = run(args, kwargs)
-        if audit.obstacle is not None:
-            raise UnreplayableError(audit.obstacle)
-        self._result = Result(value, snapshot.found)
+    gpu: Gpu
+    captured: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    result: Result
+    is_used: bool = False
 
     def replay(self, arguments: Arguments) -> Any:
         """Needs the GPU's lock."""
-        stream = self._gpu.begin_turn()
+        stream = self.gpu.begin_turn()
         try:
-            for own, given in zip(self._inputs, arguments.tensors, strict=True):
+            for own, given in zip(self.inputs, arguments.tensors, strict=True):
                 own.copy_(given)
-            self._graph.replay()
-            return self._result.copy()
+            self.captured.replay()
+            return self.result.copy()
         finally:
-            self._gpu.end_turn(stream)
+            self.gpu.end_turn(stream)
 
 
-class Rehearsal:
-    """An ordinary call, which shows whether skipping its Python would change anything."""
+class Attempt:
+    """To make a graph of one call. It needs the GPU's lock."""
 
     def __init__(self, gpu: Gpu, run: Run, arguments: Arguments, snapshot: Snapshot) -> None:
-        self._gpu, self._run, self._arguments, self._snapshot = gpu, run, arguments, snapshot
-        randomness, offset = _host_randomness(snapshot), gpu.random_offset()
-        self.value = run(arguments.args, arguments.kwargs)
-        self._is_random_on_host = _host_randomness(snapshot) != randomness
-        self._is_random = gpu.random_offset() != offset
+        self.gpu, self._run, self._arguments, self._snapshot = gpu, run, arguments, snapshot
+        self._is_random = self._is_random_on_host = False
 
-    def capture(self) -> Graph:
-        """Raises `UnreplayableError`, and nothing else."""
+    def rehearse(self) -> Any:
+        """The ordinary call, which also shows whether skipping its Python would change anything."""
+        self.gpu.wait_for_other_calls()
+        randomness, offset = _host_randomness(self._snapshot), self.gpu.random_offset()
+        result = self._run(self._arguments.args, self._arguments.kwargs)
+        self._is_random_on_host = _host_randomness(self._snapshot) != randomness
+        self._is_random = self.gpu.random_offset() != offset
+        return result
+
+    def capture(self, rehearsed: Any) -> Graph:
+        """Raises `UnreplayableError`, and no other error."""
         try:
-            return self._checked_graph()
+            return self._checked_graph(rehearsed)
         except UnreplayableError:
             raise
         except Exception as error:
@@ -97,23 +105,33 @@ class Rehearsal:
         if (path := self._snapshot.change()) is not None:
             raise UnreplayableError(f"it changes its attribute {path}")
 
-    def _checked_graph(self) -> Graph:
+    def _checked_graph(self, rehearsed: Any) -> Graph:
         self._check_model()
         if not self._arguments.are_unchanged():
             raise UnreplayableError("it changes a list or dict that it is given")
         if self._is_random_on_host:
             raise UnreplayableError("it draws random numbers on the host")
         kept = self._snapshot.found
-        expected = Result(self.value, kept)
-        try:
-            graph = Graph(self._gpu, self._run, self._arguments, self._snapshot)
-            self._check_model()
-        except BaseException:
-            self._snapshot.put_back()
-            raise
+        expected = Result(rehearsed, kept)
+        graph = self._audited_graph()
+        self._check_model()
         # Such as where an extension launches on the default stream, which a capture does not see.
-        if not (
-            self._is_random or Result(graph.replay(self._arguments), kept).is_close_to(expected)
-        ):
-            raise UnreplayableError("a trial replay gave another result")
-        return graph
+        if self._is_random or Result(graph.replay(self._arguments), kept).is_close_to(expected):
+            return graph
+        raise LastingError("a trial replay gave another result")
+
+    def _audited_graph(self) -> Graph:
+        audit = Audit(self.gpu.device, self._snapshot.storages)
+        try:
+            with _capture_setting(), self.gpu.capture() as captured:
+                inputs = [torch.empty_like(tensor) for tensor in self._arguments.tensors]
+                audit.add_inputs(inputs)
+                with audit:
+                    result = self._run(*self._arguments.with_tensors(inputs))
+        except BaseException as error:
+            self._snapshot.put_back(audit.is_captured)
+            if audit.obstacle is None or not isinstance(error, Exception):
+                raise
+        if audit.obstacle is not None:
+            raise LastingError(audit.obstacle)
+        return Graph(self.gpu, captured, inputs, Result(result, self._snapshot.found))

@@ -2,22 +2,21 @@
 
 import collections
 import dataclasses
-import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch import nn
 
 from ridgeline._graphs import gpu as gpus
+from ridgeline._graphs import hooks
 from ridgeline._graphs.arguments import Arguments, check_setting, setting_key
 from ridgeline._graphs.gpu import Gpu
-from ridgeline._graphs.graph import Graph, Rehearsal, Run
+from ridgeline._graphs.graph import Attempt, Graph, LastingError, Run
 from ridgeline._graphs.snapshot import Snapshot
+from ridgeline._graphs.tally import Tally
 from ridgeline._graphs.values import UnreplayableError
-from ridgeline._torch import internals, native
-from ridgeline._torch.models import place_of
-from ridgeline._weight_norm import forms
 
 MOST_GRAPHS = 32
 MOST_KEYS = 1024
@@ -27,33 +26,11 @@ MOST_KEYS = 1024
 # make a model slower, captures are paid for from a budget, which other calls refill.
 FULL_BUDGET = 48.0
 _PER_REPLAY, _PER_ORDINARY_CALL = 1 / 16, 1 / 512
+_UNUSED_GRAPHS = 4
+"""For each so many that have never been replayed, a key must come once more to be captured."""
 
 _LOCK_SECONDS = 2
 """The thread that holds the lock may be waiting for this one, inside a `forward`."""
-
-
-def _calls(count: int) -> str:
-    return f"{count} call{'s' * (count != 1)}"
-
-
-@dataclasses.dataclass
-class Tally:
-    """What became of a model's calls."""
-
-    graphs: int = 0
-    replays: int = 0
-    reasons: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-
-    def lines(self, subject: str) -> Iterator[str]:
-        yield f"CUDA graphs of {subject}: {self.graphs} held, {_calls(self.replays)} replayed"
-        for reason, count in self.reasons.most_common():
-            yield f"  {_calls(count)} not replayed: {reason}"
-        if not (self.graphs or self.reasons):
-            yield "  it has not been called outside torch.compile"
-
-
-def _always() -> bool:
-    return True
 
 
 @dataclasses.dataclass
@@ -63,20 +40,10 @@ class _Candidate:
     calls: int = 0
     next_attempt: int = 2
     reason: str = "none like it had come before"
-    still_holds: Callable[[], bool] = _always
-
-
-def _obstacle_in(model: nn.Module) -> tuple[str, Callable[[], bool]] | None:
-    """A reason, and a quick test of whether it still holds."""
-    for name, module in model.named_modules():
-        if internals.is_compiled_in_place(module) or internals.uncompiled(module) is not module:
-            return f"{name or 'it'} is compiled", _always
-        for hooks in internals.forward_hooks(module):
-            for number, hook in hooks.items():
-                if type(hook) is not forms.Hook and number != forms.HOLDING:
-                    reason = f"{name or 'it'} has a hook ({place_of(getattr(hook, 'func', hook))})"
-                    return reason, functools.partial(hooks.__contains__, number)
-    return None
+    still_holds: Callable[[], bool] = lambda: True
+    """If it returns False, the next attempt is due at once."""
+    refused_in: int = -1
+    """The version of the model in which no attempt can succeed."""
 
 
 class Replayer:
@@ -85,6 +52,8 @@ class Replayer:
         self._graphs: collections.OrderedDict[Hashable, Graph] = collections.OrderedDict()
         self._candidates: collections.OrderedDict[Hashable, _Candidate] = collections.OrderedDict()
         self._snapshot: Snapshot | None = None
+        self._version = 0
+        self._gpu: Gpu | None = None
         self._budget = FULL_BUDGET
 
     def call(self, model: nn.Module, run: Run, args: Any, kwargs: Any) -> Any:
@@ -92,48 +61,58 @@ class Replayer:
         try:
             check_setting(model)
             arguments = Arguments(args, kwargs)
-            gpu = self._take(gpus.of(arguments.device))
+            gpu = gpus.of(arguments.device)
+            if gpu.is_capturing() or not gpu.lock.acquire(timeout=_LOCK_SECONDS):
+                raise UnreplayableError("another capture was under way")
         except UnreplayableError as error:
             self.tally.reasons[str(error)] += 1
         else:
-            try:
-                key = arguments.key, arguments.device, setting_key()
-                if (graph := self._valid_graph(key)) is not None:
-                    return graph.replay(arguments)
-                if self._is_due(self._count(key)):
-                    return self._capture(key, gpu, model, run, arguments)
-                gpu.running.append(threading.get_ident())
-            finally:
-                gpu.lock.release()
-            try:
-                return run(args, kwargs)
-            finally:
-                gpu.running.remove(threading.get_ident())
+            return self._call_locked(gpu, model, run, arguments)
+        if self._graphs and (model.training or torch.is_grad_enabled()):
+            self._make_room_for_training()
         return run(args, kwargs)
 
-    def _take(self, gpu: Gpu) -> Gpu:
-        if native is None:
-            raise UnreplayableError("this PyTorch lacks a name that Ridgeline's C++ needs")
-        if gpu.is_capturing():
-            raise UnreplayableError("another capture is under way")
-        if not gpu.lock.acquire(timeout=_LOCK_SECONDS):
-            raise UnreplayableError("another thread was capturing")
-        return gpu
+    def _call_locked(self, gpu: Gpu, model: nn.Module, run: Run, arguments: Arguments) -> Any:
+        """It releases the lock, and does so before an ordinary call."""
+        try:
+            key = arguments.key, arguments.device, setting_key()
+            if (graph := self._valid_graph(key)) is not None:
+                return graph.replay(arguments)
+            candidate = self._count(key)
+            if (snapshot := self._snapshot_if_due(candidate, model)) is not None:
+                return self._capture(key, candidate, Attempt(gpu, run, arguments, snapshot))
+            self.tally.reasons[candidate.reason] += 1
+            gpu.running.append(threading.get_ident())
+        finally:
+            gpu.lock.release()
+        try:
+            return run(arguments.args, arguments.kwargs)
+        finally:
+            gpu.running.remove(threading.get_ident())
+
+    def _make_room_for_training(self) -> None:
+        if self._gpu is not None and self._gpu.has_large_pool() and not self._gpu.is_capturing():
+            with self._gpu.lock:
+                self._forget()
+
+    def _forget(self) -> None:
+        self._snapshot, self.tally.graphs = None, 0
+        self._version += 1
+        self._graphs.clear()
+
+    def _forget_if_changed(self) -> None:
+        if self._snapshot is not None and self._snapshot.change() is not None:
+            self._forget()
 
     def _valid_graph(self, key: Hashable) -> Graph | None:
-        if (graph := self._graphs.get(key)) is None or self._valid_snapshot() is None:
-            return None
-        self._graphs.move_to_end(key)
-        self._budget = min(self._budget + _PER_REPLAY, FULL_BUDGET)
-        self.tally.replays += 1
+        if key in self._graphs:
+            self._forget_if_changed()
+        if (graph := self._graphs.get(key)) is not None:
+            self._graphs.move_to_end(key)
+            self._budget = min(self._budget + _PER_REPLAY, FULL_BUDGET)
+            self.tally.replays += 1
+            graph.is_used = True
         return graph
-
-    def _valid_snapshot(self) -> Snapshot | None:
-        """If the model has changed, this drops its graphs."""
-        if self._snapshot is not None and self._snapshot.change() is not None:
-            self._snapshot, self.tally.graphs = None, 0
-            self._graphs.clear()
-        return self._snapshot
 
     def _count(self, key: Hashable) -> _Candidate:
         candidate = self._candidates.setdefault(key, _Candidate())
@@ -144,41 +123,46 @@ class Replayer:
         self._budget = min(self._budget + _PER_ORDINARY_CALL, FULL_BUDGET)
         return candidate
 
-    def _is_due(self, candidate: _Candidate) -> bool:
-        """If not, this notes why."""
+    def _snapshot_if_due(self, candidate: _Candidate, model: nn.Module) -> Snapshot | None:
+        """None if this call is not to be captured. The candidate then has the reason."""
         if candidate.calls < candidate.next_attempt and candidate.still_holds():
-            self.tally.reasons[candidate.reason] += 1
-        elif self._budget < 1:
-            self.tally.reasons["its calls change too often for captures to pay"] += 1
-        else:
-            return True
-        return False
+            return None
+        unused = sum(not graph.is_used for graph in self._graphs.values())
+        if self._budget < 1 or candidate.calls < 2 + unused // _UNUSED_GRAPHS:
+            candidate.reason = "its calls change too often for captures to pay"
+            return None
+        candidate.next_attempt, candidate.still_holds = 2 * candidate.calls, lambda: True
+        self._forget_if_changed()
+        if candidate.refused_in == self._version:
+            return None
+        try:
+            self._snapshot = self._snapshot or Snapshot(model)
+            obstacle = hooks.obstacle_in(self._snapshot.modules)
+        except Exception as error:  # a model may hold any object
+            candidate.reason = f"its attributes could not be read: {error!r}"
+            return None
+        if obstacle is not None:
+            candidate.reason, candidate.still_holds = obstacle
+            return None
+        return self._snapshot
 
-    def _capture(
-        self, key: Hashable, gpu: Gpu, model: nn.Module, run: Run, arguments: Arguments
-    ) -> Any:
+    def _capture(self, key: Hashable, candidate: _Candidate, attempt: Attempt) -> Any:
         """Makes the ordinary call, and then tries for a graph that later ones can use."""
-        candidate = self._candidates[key]
-        candidate.next_attempt = 2 * candidate.calls
-        candidate.reason, candidate.still_holds = _obstacle_in(model) or ("", _always)
-        if candidate.reason:
-            self.tally.reasons[candidate.reason] += 1
-            return run(arguments.args, arguments.kwargs)
-
         self._budget -= 1
         candidate.reason = "an earlier call raised"
-        gpu.wait_for_other_calls()
-        snapshot = self._valid_snapshot() or Snapshot(model)
-        rehearsal = Rehearsal(gpu, run, arguments, snapshot)
+        result = attempt.rehearse()
         try:
-            self._graphs[key] = rehearsal.capture()
+            self._graphs[key] = attempt.capture(result)
         except UnreplayableError as error:
             candidate.reason = str(error)
             self.tally.reasons[candidate.reason] += 1
-            return rehearsal.value
-        self._snapshot = snapshot
+            if isinstance(error, LastingError):
+                candidate.refused_in = self._version
+            self._forget_if_changed()
+            return result
+        self._gpu = attempt.gpu
         self._candidates.pop(key, None)
         if len(self._graphs) > MOST_GRAPHS:
             self._graphs.popitem(last=False)
         self.tally.graphs = len(self._graphs)
-        return rehearsal.value
+        return result

@@ -21,6 +21,8 @@ def _leaves(value: Any, kept: Mapping[int, Any], seen: set[int]) -> Iterator[Any
     elif isinstance(value, Tensor):
         if not values.is_in_memory(value) or vars(value):
             raise UnreplayableError(f"it returns {a_kind_of(value)} that is not plain and dense")
+        if value.grad_fn is not None:
+            raise UnreplayableError("it returns a tensor with a gradient")
         yield value
     elif id(value) not in seen:
         seen.add(id(value))

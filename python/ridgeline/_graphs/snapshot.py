@@ -1,16 +1,17 @@
 """A model as it was when its graphs were captured, to notice when they no longer describe it."""
 
 import collections
-import contextlib
-import itertools
+import functools
 import types
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ridgeline._graphs import values
+from ridgeline._graphs.contents import COLLECTIONS, Contents, is_same, joined
 from ridgeline._torch import internals, native
 
 _IRRELEVANT = set(vars(nn.Module())) - {
@@ -20,125 +21,116 @@ _IRRELEVANT = set(vars(nn.Module())) - {
     internals.FORWARD_HOOKS,
     internals.FORWARD_PRE_HOOKS,
 }
-_COLLECTIONS = (dict, list, set, collections.deque)
-_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType)
+_NOT_FOLLOWED = (
+    types.ModuleType,
+    types.FunctionType,
+    staticmethod,
+    classmethod,
+    *weakref.ProxyTypes,
+)
+_HEAP_TYPE = 1 << 9  # a flag of classes that are written in Python
 
+# Each replay waits for the comparison, and a model may refer to a vocabulary or a whole trainer.
+_DEEPEST = 3
+"""In objects that are neither modules nor collections, as `self.config.encoder.norm.eps` is."""
 _MOST_ITEMS = 4096
-"""Of a longer collection, such as a vocabulary, only the length is watched."""
-_MOST_HOST_ELEMENTS = 64
-"""A graph holds a host tensor's values and not its address, so each replay must compare them."""
+"""In one collection, and in all that is more than one object deep."""
+_MOST_HOST_ELEMENTS = 1024
+"""A graph holds a host tensor's values and not its address, so they are compared too."""
+
+_Parts = Iterable[tuple[object, Any]]
 
 
-def _is_our_note(key: object) -> bool:
-    """Any call may update these attributes."""
-    return type(key) is str and key.startswith("_ridgeline_")
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    """A `forward` may store an equal number or shape anew at each call."""
-    if old is new or type(old) is not type(new):
-        return old is new
-    if isinstance(old, types.MethodType):
-        return old == new
-    if isinstance(old, tuple):
-        return len(old) == len(new) and all(map(_is_same, old, new))
-    return values.is_constant(old) and values.constant_key(old) == values.constant_key(new)
-
-
-def _joined(path: str, key: object) -> str:
-    if key in (internals.PARAMETERS, internals.BUFFERS, internals.CHILDREN):
-        return path
-    return f"{path}.{key}".lstrip(".")
-
-
-class _Contents:
-    """A shallow copy of a collection, or of an object's attributes."""
-
-    def __init__(self, holder: Any, path: str) -> None:
-        self.holder, self.path, self.kind = holder, path, type(holder)
-        self.items = self._read()
-
-    def _live(self) -> Any:
-        return self.holder if isinstance(self.holder, _COLLECTIONS) else vars(self.holder)
-
-    def _read(self) -> dict[Any, Any]:
-        live = self._live()
-        items = list(live.items() if hasattr(live, "items") else enumerate(live))
-        return {key: item for key, item in items if not _is_our_note(key)}
-
-    def change(self) -> str | None:
-        """The path of something that differs."""
-        if type(self.holder) is not self.kind:
-            return self.path
-        now = self._read()
-        for old, new in itertools.zip_longest(self.items.items(), now.items()):
-            if not _is_same(old, new):
-                is_named = hasattr(self._live(), "items")
-                return _joined(self.path, (new or old)[0]) if is_named else self.path
-        self.items = now
-        return None
-
-    def put_back(self) -> None:
-        live = self._live()
-        if isinstance(live, dict):
-            live.update(self.items)  # first, so that other threads never find it empty
-            for key in self._read().keys() - self.items.keys():
-                del live[key]
-        else:
-            live.clear()
-            (live.update if isinstance(live, set) else live.extend)(self.items.values())
+def _slots(kind: type) -> list[str]:
+    declared = (base for base in kind.__mro__ if "__slots__" in vars(base))
+    members = (member for base in declared for member in vars(base).values())
+    return [member.__name__ for member in members if type(member) is types.MemberDescriptorType]
 
 
 class Snapshot:
-    """It follows modules, their classes, collections, and one level of other objects."""
-
     def __init__(self, model: nn.Module) -> None:
         self.found: dict[int, Any] = {}
-        """By `id`."""
+        """All that is watched, by `id`."""
+        self.modules: list[tuple[str, nn.Module]] = []
         self.storages: dict[int, str] = {}
         """Those of the watched tensors, with a path to each."""
-        self._contents: list[_Contents] = []
-        self._long: list[tuple[str, Any, int]] = []
-        self._on_host: list[tuple[str, Any, str]] = []
+        self._contents = [Contents(functional, functional.__name__)]
         self._tensors: list[Tensor] = []
-        self._tensor_paths: list[str] = []
+        self._each_layout: list[tuple[str, Tensor, bytes]] = []
+        self._readings: list[tuple[str, Callable[[], object], object]] = []
+        """What no address shows."""
 
-        self._visit(model, "", follows_objects=True)
-        kinds = {type(each.holder) for each in self._contents if isinstance(each.holder, nn.Module)}
-        classes = {base for kind in kinds for base in kind.__mro__[:-1]}
-        self._contents += [_Contents(each, each.__name__) for each in classes]
-        self._contents.append(_Contents(functional, functional.__name__))
-        holders = [each.holder for each in self._contents]
-        self._objects = [each for each in holders if not isinstance(each, _COLLECTIONS)]
-        self._collections = [each for each in holders if isinstance(each, _COLLECTIONS)]
+        self._walk(model)
+        self._objects = [each.holder for each in self._contents if not each.is_collection]
+        self._collections = [each.holder for each in self._contents if each.is_collection]
         self._addresses = native.fingerprint_objects(self._objects, self._collections)
         self._layouts = native.fingerprint_tensors(self._tensors)
-        self._each_layout = [native.fingerprint_tensors([tensor]) for tensor in self._tensors]
 
-    def _visit(self, value: Any, path: str, follows_objects: bool) -> None:
-        if id(value) in self.found or values.is_constant(value) or isinstance(value, _CODE):
-            return
-        is_collection = isinstance(value, (tuple, *_COLLECTIONS))
-        if not (is_collection or follows_objects or isinstance(value, Tensor)):
-            return
-        self.found[id(value)] = value
-        if isinstance(value, Tensor):
+    def _walk(self, model: nn.Module) -> None:
+        """The nearest first, so that it is the farthest that go unwatched."""
+        queue: collections.deque[tuple[Any, str, int]] = collections.deque([(model, "", 0)])
+        room = _MOST_ITEMS
+        while queue and room > 0:
+            value, path, depth = queue.popleft()
+            room -= depth > 1
+            kind = type(value)
+            if id(value) in self.found or values.is_constant(value) or kind in _NOT_FOLLOWED:
+                continue
+            is_object = not issubclass(kind, (nn.Module, Tensor, tuple, *COLLECTIONS))
+            if depth + is_object <= _DEEPEST:
+                self.found[id(value)] = value
+                parts = [(v, joined(path, k), depth + is_object) for k, v in self._add(value, path)]
+                queue.extend(parts) if is_object else queue.extendleft(reversed(parts))
+
+    def _add(self, value: Any, path: str) -> _Parts:
+        """Watches the value itself, and returns what it refers to."""
+        kind = type(value)
+        if issubclass(kind, Tensor):
             self._add_tensor(value, path)
-        elif type(value).__name__ == "ndarray":
-            if value.size <= _MOST_HOST_ELEMENTS and not value.dtype.hasobject:
-                self._on_host.append((path, value, repr(value.tolist())))
-        elif is_collection and len(value) > _MOST_ITEMS:
-            self._long.append((path, value, len(value)))
-        elif isinstance(value, tuple):
-            for index, item in enumerate(value):
-                self._visit(item, _joined(path, index), follows_objects)
-        elif is_collection or type(getattr(value, "__dict__", None)) is dict:
-            self._contents.append(contents := _Contents(value, path))
-            is_module = isinstance(value, nn.Module)
-            for key, item in contents.items.items():
-                if not (is_module and key in _IRRELEVANT):
-                    deeper = follows_objects and (is_module or is_collection)
-                    self._visit(item, _joined(path, key), deeper)
+        elif kind.__name__ == "ndarray":
+            if value.size <= _MOST_HOST_ELEMENTS:
+                self._add_reading(path, value.tobytes)
+        elif issubclass(kind, (tuple, *COLLECTIONS)) and len(value) > _MOST_ITEMS:
+            self._add_reading(path, value.__len__)
+        elif issubclass(kind, tuple):
+            return enumerate(value)
+        elif issubclass(kind, COLLECTIONS):
+            return self._add_contents(value, path).items()
+        elif issubclass(kind, nn.Module):
+            self.modules.append((path, value))
+            own = self._add_contents(value, path).items()
+            return [*(item for item in own if item[0] not in _IRRELEVANT), ("__class__", kind)]
+        elif issubclass(kind, type):
+            return self._add_class(value)
+        elif kind is types.MethodType:
+            return [("__self__", value.__self__)]
+        else:
+            return self._add_object(value, path)
+        return ()
+
+    def _add_contents(self, holder: Any, path: str) -> dict[Any, Any]:
+        self._contents.append(Contents(holder, path))
+        return self._contents[-1].items
+
+    def _add_reading(self, path: str, read: Callable[[], object]) -> None:
+        self._readings.append((path, read, read()))
+
+    def _add_class(self, kind: type) -> _Parts:
+        for base in kind.__mro__:
+            if base.__flags__ & _HEAP_TYPE and (base is kind or id(base) not in self.found):
+                self.found[id(base)] = base
+                own = self._add_contents(base, base.__name__)
+                if not str(base.__module__).startswith("torch."):
+                    yield from (item for item in own.items() if not item[0].startswith("__"))
+
+    def _add_object(self, value: Any, path: str) -> _Parts:
+        for name in _slots(type(value)):
+            self._add_reading(joined(path, name), functools.partial(getattr, value, name, None))
+            yield name, getattr(value, name, None)
+        if type(value) is functools.partial:
+            yield from (("func", value.func), ("args", value.args), ("keywords", value.keywords))
+        elif type(value).__dictoffset__:
+            yield from self._add_contents(value, path).items()
 
     def _add_tensor(self, tensor: Tensor, path: str) -> None:
         if not values.is_in_memory(tensor):
@@ -146,14 +138,17 @@ class Snapshot:
         if tensor.device.type != values.DEVICE_TYPE:
             if tensor.numel() > _MOST_HOST_ELEMENTS:
                 return
-            self._on_host.append((path, tensor, repr(tensor.tolist())))
+            self._add_reading(path, lambda: repr(tensor.tolist()))
         self.storages.setdefault(values.storage_of(tensor), path)
         self._tensors.append(tensor)
-        self._tensor_paths.append(path)
+        self._each_layout.append((path, tensor, native.fingerprint_tensors([tensor])))
 
     def change(self) -> str | None:
         """The path of something that is no longer as it was. New values in GPU memory are none."""
-        return next(self._changes(), None)
+        try:
+            return next(self._changes(), None)
+        except RuntimeError:  # another thread changed a collection while it was being read
+            return "(in use by another thread)"
 
     def _changes(self) -> Iterator[str]:
         addresses = native.fingerprint_objects(self._objects, self._collections)
@@ -161,17 +156,19 @@ class Snapshot:
             yield from (path for each in self._contents if (path := each.change()) is not None)
             self._addresses = addresses
         if native.fingerprint_tensors(self._tensors) != self._layouts:
-            for tensor, path, layout in zip(
-                self._tensors, self._tensor_paths, self._each_layout, strict=True
-            ):
+            for path, tensor, layout in self._each_layout:
                 if native.fingerprint_tensors([tensor]) != layout:
                     yield path
-        yield from (path for path, items, length in self._long if len(items) != length)
-        yield from (path for path, array, text in self._on_host if repr(array.tolist()) != text)
+        yield from (path for path, read, value in self._readings if not is_same(value, read()))
 
-    def put_back(self) -> None:
-        """Undoes what a capture has stored in the model: its tensors were never computed."""
+    def put_back(self, is_captured: Callable[[Any], bool]) -> None:
+        """Undoes what a `forward` left behind when its capture stopped it half way.
+
+        That is its modules' attributes, and whatever holds a tensor that was never computed. Other
+        changes are more likely another thread's.
+        """
         for contents in self._contents:
-            if contents.change() is not None and not isinstance(contents.holder, _CODE):
-                with contextlib.suppress(TypeError):  # a dict that refuses edits
+            if contents.change() is not None and not isinstance(contents.holder, type):
+                is_module = isinstance(contents.holder, nn.Module)
+                if is_module or any(map(is_captured, contents.read().values())):
                     contents.put_back()

@@ -20,7 +20,7 @@ class UnreplayableError(Exception):
 
 
 def is_constant(value: object) -> bool:
-    return isinstance(value, (*_CONSTANTS, torch.dtype, torch.device, torch.memory_format))
+    return issubclass(type(value), (*_CONSTANTS, torch.dtype, torch.device, torch.memory_format))
 
 
 def constant_key(value: object) -> tuple[type, object]:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import json
 import os
 import tempfile
@@ -25,16 +26,22 @@ def open_log(options: Options) -> None:
     if not owner:
         descriptor, path = tempfile.mkstemp(prefix="ridgeline-run-")
         os.close(descriptor)
+        tempfile.tempdir = None  # the program may yet set TMPDIR
         os.environ[VARIABLE] = f"{os.getpid()}:{path}"
     if owner in ("", str(os.getpid())):
         atexit.register(_finish, os.getpid(), Path(path), options)
 
 
-def note(model: str, norms: int, error: str = "") -> None:
+@functools.cache  # a program may build the same model again and again
+def _note_once(pid: int, model: str, norms: int, error: str) -> None:
     path = os.environ.get(VARIABLE, "").partition(":")[2]
     # The log is gone if this process has outlived its owner, and must not be created again.
     with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_APPEND), "w") as log:
-        log.write(json.dumps([os.getpid(), model, norms, error]) + "\n")
+        log.write(json.dumps([pid, model, norms, error]) + "\n")
+
+
+def note(model: str, norms: int, error: str = "") -> None:
+    _note_once(os.getpid(), model, norms, error)
 
 
 def _listed(names: list[str]) -> str:
@@ -50,7 +57,7 @@ def _line(notes: list[tuple[int, str, int, str]], options: Options) -> str:
     if failed:
         parts.append(f"could not accelerate {_listed(failed)}")
     text = "; ".join(parts) or f"found no norm to take in {_listed([n[1] for n in notes])}"
-    processes = len({pid for pid, *_ in notes})
+    processes = len({pid for pid, _, norms, _ in notes if norms})
     text += f" in {processes} processes" * (processes > 1)
     return text + ", channels-last" * options.channels_last + ", graphs on" * options.graphs
 

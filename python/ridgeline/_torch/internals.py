@@ -86,8 +86,7 @@ def unsaved_buffers(module: nn.Module) -> set[str]:
 
 def uncompiled(model: nn.Module) -> nn.Module:
     """`torch.compile` wraps a model, and puts a prefix on every key."""
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else inner
+    return dict(model._modules.items()).get("_orig_mod", model)  # type: ignore[return-value]
 
 
 def forward_hooks(module: nn.Module) -> tuple[dict[Any, Any], dict[Any, Any]]:
@@ -152,6 +151,20 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
 def in_compiled_code() -> bool:
     """Also in a frame that the compiler has given up on: it will still try those below."""
     return is_dynamo_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def is_exporting() -> bool:
+    """In PyTorch 2.11 the public function is also true under `torch.compile`."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
+def hide_from_torchscript(attribute: str) -> None:
+    with contextlib.suppress(AttributeError):  # PyTorch is removing TorchScript
+        torch.jit._recursive.ignored_attributes.append(attribute)
+
+
+def is_scripted(module: nn.Module) -> bool:
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
 def is_compiler_wrapper(function: Callable[..., Any]) -> bool:

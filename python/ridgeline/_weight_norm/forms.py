@@ -44,6 +44,8 @@ def is_patched() -> bool:
 def _is_for_pytorch(v: Tensor, g: Tensor) -> bool:
     """On a GPU one small weight costs only host time, and PyTorch's op takes less of that."""
     small = v.is_cuda and v.numel() <= _SMALL and v.dtype == g.dtype and v.is_contiguous()
+    if saving.is_plain and internals.is_exporting():
+        return True
     # Its kernel takes the root in float32, even for float64.
     return (small and v.dtype != torch.float64 and not is_dynamo_compiling()) or is_patched()
 

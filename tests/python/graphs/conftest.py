@@ -42,6 +42,9 @@ class SimulatedGpu(gpu.Gpu):
     def is_capturing(self):
         return False
 
+    def has_large_pool(self):
+        return False
+
     def random_offset(self):
         return 0
 

@@ -1,6 +1,8 @@
 """A small model that shows when its Python runs."""
 
 import copy
+import dataclasses
+import functools
 import types
 
 import numpy as np
@@ -10,6 +12,12 @@ from torch import nn
 import ridgeline
 
 RUNS = []
+
+
+@dataclasses.dataclass(slots=True)
+class Settings:
+    scale: float
+    finish: functools.partial
 
 
 class Net(nn.Module):
@@ -23,12 +31,14 @@ class Net(nn.Module):
         self.head = nn.Linear(8, 4)
         self.register_buffer("shift", torch.randn(4))
         self.gain, self.terms, self.config = 1.0, [0.5], types.SimpleNamespace(power=1)
+        self.config.inner = Settings(1.0, functools.partial(torch.mul, other=1.0))
         self.array, self.extra = np.zeros(2), extra
 
     def forward(self, x, *args, **kwargs):
         RUNS.append(id(self))
         y = self.head(self.body(x).mean((2, 3))) ** self.config.power
         y = y * self.gain + self.shift + sum(self.terms) + self.offset + self.array.sum()
+        y = self.config.inner.finish(y) * self.config.inner.scale
         return self.extra(self, y, *args, **kwargs)
 
 

@@ -82,6 +82,15 @@ def test_graphs_share_their_memory_and_give_it_back():
     assert reserved() <= before
 
 
+def test_training_gets_the_memory_of_a_large_pool():
+    size = torch.cuda.get_device_properties().total_memory // 32
+    plain, fast = twins("cuda", lambda _, y: y + y.new_ones(size // 4).amax())
+    assert_same(plain, fast, small_image)
+    before = reserved()
+    fast.train()(small_image())
+    assert reserved() <= before - size
+
+
 def test_shapes_that_never_repeat_take_no_memory():
     _, fast = twins("cuda")
     fast(image("cuda", 200))

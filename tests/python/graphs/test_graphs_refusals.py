@@ -33,6 +33,11 @@ def waits_with_a_flag_set(self, y):
     return y
 
 
+def waits_with_a_stack(self, y):
+    self.terms.append(y)
+    return y.sum().item() * self.terms.pop()
+
+
 def catches(self, y):
     try:
         return y * y.sum().item()
@@ -70,6 +75,8 @@ ANYWHERE = {
     "nonzero": (lambda _, y: torch.where(y > 0), WAITS),
     "caught": (catches, WAITS),
     "flag": (waits_with_a_flag_set, WAITS),
+    "stack": (waits_with_a_stack, WAITS),
+    "gradient": (torch.enable_grad()(lambda self, y: y + self.head.bias), "with a gradient"),
     "counter": (counts, "it changes its attribute gain"),
     "memory": (remembers, "it changes its attribute last"),
     "history": (lambda self, y: self.terms.append(1) or y, "it changes its attribute terms"),
@@ -126,8 +133,8 @@ def test_refusals_on_a_gpu(name):
 
 def test_a_trial_replay_finds_what_nothing_else_sees(device):
     count = itertools.count(1)
-    _, fast = twins(device, lambda _, y: y * next(count))
-    assert not any(is_replayed(fast, image(device)) for _ in range(5))
+    _, fast = twins(device, lambda _, y: torch.full_like(y, next(count)))
+    assert [fast(image(device))[0, 0] for _ in range(5)] == [1, 2, 4, 5, 6]  # the capture took 3
     assert "a trial replay gave another result" in ridgeline.explain(fast)
 
 
@@ -169,8 +176,8 @@ def test_a_cache_is_filled(kind, reason, device):
 
 
 def test_a_result_that_cannot_be_copied(device):
-    _, fast = twins(device, lambda _, y: lambda: y)
-    assert not any(is_replayed(fast, image(device)) for _ in range(4))
+    plain, fast = twins(device, lambda _, y: lambda: y)
+    assert_same(lambda x: plain(x)(), lambda x: fast(x)(), lambda: image(device))
     assert "it returns a function" in ridgeline.explain(fast)
 
 
@@ -182,10 +189,14 @@ def test_a_mode_sees_every_op(device):
     assert counter.get_total_flops() > 0
 
 
-def test_a_compiled_part(device):
-    _, fast = twins(device)
-    fast.head = torch.compile(fast.head, backend="eager")
-    assert not any(is_replayed(fast, image(device)) for _ in range(4))
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("scripts", [False, True][: 1 + hasattr(torch.jit, "script")])
+def test_a_compiled_part(scripts, device):
+    plain, fast = twins(device)
+    fast.head = (
+        torch.jit.script(fast.head) if scripts else torch.compile(fast.head, backend="eager")
+    )
+    assert_same(plain, fast, lambda: image(device))
     assert "head is compiled" in ridgeline.explain(fast)
 
 
@@ -198,9 +209,11 @@ def test_the_models_own_errors_come_through(device):
     assert is_replayed(fast, image(device))
 
 
-def test_attempts_get_rarer(device):
+def test_a_refused_call_is_captured_again_only_after_a_change(device):
     _, fast = twins(device, ANYWHERE["item"][0])
     RUNS.clear()
-    for _ in range(64):
+    for _ in range(60):
         fast(image(device))
-    assert len(RUNS) == 64 + 6
+    assert len(RUNS) == 60 + 1
+    fast.extra = lambda _, y: y
+    assert [is_replayed(fast, image(device)) for _ in range(5)] == [0, 0, 0, 0, 1]

@@ -5,7 +5,9 @@ import copy
 import dataclasses
 import functools
 import gc
+import logging
 import pickle
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -68,6 +70,8 @@ CHANGES = {
     "list": lambda m: m.terms.append(3.0),
     "item": lambda m: m.terms.__setitem__(0, 3.0),
     "array": lambda m: m.array.fill(2),
+    "nested slot": lambda m: setattr(m.config.inner, "scale", 2.0),
+    "partial": lambda m: m.config.inner.finish.keywords.update(other=2.0),
     "config": lambda m: setattr(m.config, "power", 2),
     "weight norm": lambda m: nn.utils.parametrizations.weight_norm(
         m.head
@@ -263,14 +267,81 @@ def test_an_attribute_that_keeps_changing_stops_the_captures(device, monkeypatch
     assert "change too often" in ridgeline.explain(fast)
 
 
+def test_shapes_that_come_just_twice_stop_the_captures(device):
+    plain, fast = twins(device, lambda _, y, by: y * by)
+    for by in range(20):
+        assert_same(plain, fast, lambda: image(device), by, calls=2)
+    assert "4 held, 0 calls replayed" in ridgeline.explain(fast)
+
+
+def test_any_object_may_be_an_attribute(device):
+    class Config:
+        term = 1.0
+
+    plain, fast = twins(device, lambda self, y: y + self.settings.term)
+    for model in (plain, fast):
+        model.settings, model.local, model.log = Config, threading.local(), logging.getLogger()
+        vars(model).update(alive=weakref.proxy(plain), dead=weakref.proxy(Config()))
+        model.vocabulary = list(range(10_000))
+    for Config.term in (1.0, 2.0):
+        assert_same(plain, fast, lambda: image(device))
+        assert is_replayed(fast, image(device))
+
+
+def test_a_hook_on_a_module_in_a_list_runs(device):
+    _, fast = twins(device, lambda self, y: self.hidden[0](y))
+    fast.hidden, seen = [nn.Tanh()], []
+    fast.hidden[0].register_forward_hook(lambda *_: seen.append(1))
+    for _ in range(5):
+        fast(image(device))
+    assert len(seen) == 5
+
+
+def test_what_another_thread_writes_during_a_capture_stays(device):
+    def finish(self, y):
+        if RUNS.count(id(self)) == 3:
+            writer = threading.Thread(target=self.terms.append, args=(2.0,))
+            writer.start(), writer.join()
+        return y * y.sum().item()
+
+    _, fast = twins(device, finish)
+    RUNS.clear()
+    fast(image(device)), fast(image(device))
+    assert fast.terms == [0.5, 2.0]
+
+
+def test_a_class_with_its_own_way_of_pickling_says_so():
+    with pytest.warns(UserWarning, match="no faster"):
+        model = ridgeline.accelerate(nn.LSTM(4, 4), graphs=True)
+    assert "No CUDA graphs of the model as a whole: LSTM has its own" in ridgeline.explain(model)
+    assert "graphs" not in ridgeline.explain(ridgeline.restore(model))
+
+
+def test_hidden_states_of_transformers(device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.ViTConfig(num_hidden_layers=2, image_size=8, patch_size=4, **sizes)
+    plain = transformers.ViTModel(config).to(device).eval()
+    whole, in_parts = (copy.deepcopy(ridgeline.accelerate(plain)) for _ in range(2))
+    ridgeline.accelerate(whole, graphs=True)
+    layer = next(each for each in in_parts.modules() if type(each).__name__ == "ViTLayer")
+    ridgeline.accelerate(layer, graphs=True)
+    for fast in (whole, in_parts):
+        assert_same(plain, fast, lambda: image(device), calls=6, output_hidden_states=True)
+    assert "4 calls replayed" in ridgeline.explain(whole)
+
+
 def test_threads(device):
     plain, fast = twins(device)
+
+    ready = threading.Barrier(4, timeout=60)
 
     def work(side):
         stream = torch.cuda.Stream() if device == "cuda" else None
         with torch.no_grad(), torch.cuda.stream(stream):
-            inputs = []
-            results = [fast(inputs.append(image(device, side)) or inputs[-1]) for _ in range(30)]
+            inputs = [image(device, side) for _ in range(30)]
+            ready.wait()
+            results = [fast(x) for x in inputs]
             return all(torch.equal(y, plain(x)) for x, y in zip(inputs, results, strict=True))
 
     with ThreadPoolExecutor(4) as pool:
@@ -333,7 +404,7 @@ def test_a_compiled_model_is_left_to_the_compiler(device):
     for _ in range(3):
         x = image(device)
         torch.testing.assert_close(compiled(x), plain(x))
-    assert "not been called outside torch.compile" in ridgeline.explain(fast)
+    assert "no call yet, or only of its methods or under torch.compile" in ridgeline.explain(fast)
 
 
 def test_without_a_gpu_nothing_changes():

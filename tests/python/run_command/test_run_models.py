@@ -29,14 +29,19 @@ def test_results_and_saved_models_are_those_of_a_plain_run(tmp_path):
 
 def test_models_are_found_and_fused():
     names = ("later_models", "other_methods", "lazy_layers", "threads", "traced_first", "compiled")
-    assert our_lines(python(*RUN, CASES, *names)) == [
-        "ridgeline run: accelerated Network (2 norms), Block (1 norm), Sequential (1 norm)"
+    more = ("compiled_twice", "slices", "local_variables", "odd_model")
+    assert our_lines(python(*RUN, CASES, *names, *more)) == [
+        "ridgeline run: accelerated Network (2 norms), Block (1 norm), Sequential (1 norm),"
+        " Sequential (2 norms); could not accelerate Block"
+        """ (TypeError("'list' object is not callable"))"""
     ]
 
 
 def test_flags():
     flags = ("--channels-last", "--graphs", "--explain")
-    shown = python(*RUN, *flags, CASES, "resumed_channels_last", "inference").stderr
+    shown = python(
+        *RUN, *flags, CASES, "resumed_channels_last", "shared_weights", "inference"
+    ).stderr
     assert "first.norm   BatchNorm2d: swapped, fused with add and relu (channels-last)" in shown
     replayed = "1 held, 3 calls" if torch.cuda.is_available() else "0 held, 0 calls"
     assert f"CUDA graphs of Sequential: {replayed} replayed" in shown

@@ -3,11 +3,19 @@
 import copy
 import sys
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from networks import Block, Network, images, is_accelerated, runs_fused, train
 from torch import nn
+
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return 2 * x
 
 
 def losses():
@@ -71,6 +79,45 @@ def compiled():
         assert "relu" not in graphs[0]
 
 
+def compiled_twice():
+    twice = torch.compile(torch.compile(lambda x: x.sin(), backend="eager"), backend="eager")
+    assert torch.equal(twice(x := images()), x.sin())
+    assert torch.equal(torch.compile(torch.Tensor.sin, backend="eager")(x), x.sin())
+
+
+def slices():
+    layers = nn.Sequential(Block(), Block())
+    layers(images())
+    for _ in range(3):
+        (part := layers[:1])(images())
+    assert "forward" not in vars(part)
+
+
+def local_variables():
+    class Trainer:
+        def fit(self):
+            checkpoint = images()
+            reference = weakref.ref(checkpoint)
+            Network()(images())
+            del checkpoint
+            assert reference() is None
+
+    Trainer().fit()
+
+
+def odd_model():
+    model = Block()
+    model.modules = [model.conv]
+    assert model(images()).min() == 0
+
+
+def shared_weights():
+    model = Network().share_memory()
+    model(images())
+    assert model.first.conv.weight.is_shared()
+    assert is_accelerated(model)
+
+
 def traced_first():
     model = Network().eval()
     torch.fx.symbolic_trace(model)
@@ -85,13 +132,20 @@ def saved():
     train(model)
     with torch.no_grad():
         torch.save((model.eval(), model.state_dict(), x, model(x)), "model.pt")
+    assert "ridgeline" not in torch.export.export(model, (x,)).graph_module.code
     model = Network().eval()
     torch.save(model(x), "expected.pt")
     torch.export.save(torch.export.export(model, (x,)), "exported.pt2")
     assert runs_fused(model)
+    if not HAS_TORCHSCRIPT:
+        return
     torch.jit.script(model).save("scripted.pt")
+    torch.testing.assert_close(torch.jit.load("scripted.pt")(x), torch.load("expected.pt"))
     assert runs_fused(model)
     torch.jit.trace(model, x).save("traced.pt")
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), Doubling())
+    expected = model(x := images())
+    assert torch.equal(torch.jit.script(model)(x), expected)
 
 
 def loaded():
@@ -99,7 +153,7 @@ def loaded():
     model, state, x, expected = torch.load("model.pt", weights_only=False)
     model.load_state_dict(state)
     torch.testing.assert_close(model(x), expected)
-    others = [torch.jit.load(name) for name in ("scripted.pt", "traced.pt")]
+    others = [torch.jit.load(name) for name in ("scripted.pt", "traced.pt") if HAS_TORCHSCRIPT]
     for model in (*others, torch.export.load("exported.pt2").module()):
         torch.testing.assert_close(model(x), torch.load("expected.pt"))
 
