@@ -11,9 +11,12 @@ import gc
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
+
+Value = TypeVar("Value")
 
 _NON_BLOCKING, _THREAD_LOCAL = 1, 1  # CU_STREAM_NON_BLOCKING, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 _DRAIN_SECONDS = 0.25
@@ -59,6 +62,14 @@ class Gpu:
         end = time.monotonic() + _DRAIN_SECONDS
         while set(self.running) - {threading.get_ident()} and time.monotonic() < end:
             time.sleep(1e-3)
+
+    def timed(self, work: Callable[[], Value]) -> tuple[Value, float]:
+        stream = torch.cuda.current_stream(self.device)
+        stream.synchronize()
+        start = time.perf_counter()
+        result = work()
+        stream.synchronize()
+        return result, time.perf_counter() - start
 
     def begin_turn(self) -> torch.cuda.Stream:
         stream = torch.cuda.current_stream(self.device)

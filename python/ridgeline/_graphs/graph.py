@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import pickle
 import random
 import sys
@@ -22,6 +23,9 @@ from ridgeline._torch import internals
 
 Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 """Makes an ordinary call of the model."""
+
+_LEAST_TIMED_SECONDS = 5e-3
+"""One timing of a shorter call says little."""
 
 
 def _host_randomness(snapshot: Snapshot) -> bytes:
@@ -80,12 +84,14 @@ class Attempt:
     def __init__(self, gpu: Gpu, run: Run, arguments: Arguments, snapshot: Snapshot) -> None:
         self.gpu, self._run, self._arguments, self._snapshot = gpu, run, arguments, snapshot
         self._is_random = self._is_random_on_host = False
+        self._seconds = 0.0
 
     def rehearse(self) -> Any:
         """The ordinary call, which also shows whether skipping its Python would change anything."""
         self.gpu.wait_for_other_calls()
         randomness, offset = _host_randomness(self._snapshot), self.gpu.random_offset()
-        result = self._run(self._arguments.args, self._arguments.kwargs)
+        call = functools.partial(self._run, self._arguments.args, self._arguments.kwargs)
+        result, self._seconds = self.gpu.timed(call)
         self._is_random_on_host = _host_randomness(self._snapshot) != randomness
         self._is_random = self.gpu.random_offset() != offset
         return result
@@ -111,14 +117,23 @@ class Attempt:
             raise UnreplayableError("it changes a list or dict that it is given")
         if self._is_random_on_host:
             raise UnreplayableError("it draws random numbers on the host")
-        kept = self._snapshot.found
-        expected = Result(rehearsed, kept)
+        expected = Result(rehearsed, self._snapshot.found)
         graph = self._audited_graph()
         self._check_model()
-        # Such as where an extension launches on the default stream, which a capture does not see.
-        if self._is_random or Result(graph.replay(self._arguments), kept).is_close_to(expected):
-            return graph
-        raise LastingError("a trial replay gave another result")
+        if not self._is_random:  # a trial would use up random numbers
+            self._try_out(graph, expected)
+        return graph
+
+    def _try_out(self, graph: Graph, expected: Result) -> None:
+        replay = functools.partial(graph.replay, self._arguments)
+        result, seconds = self.gpu.timed(replay)
+        # An extension may launch on the default stream, which a capture does not see.
+        if not Result(result, self._snapshot.found).is_close_to(expected):
+            raise LastingError("a trial replay gave another result")
+        # A model may choose slower kernels in a capture, as transformers does for attention.
+        limit = max(self._seconds, _LEAST_TIMED_SECONDS)
+        if seconds > limit and self.gpu.timed(replay)[1] > limit:
+            raise UnreplayableError("a trial replay was no faster")
 
     def _audited_graph(self) -> Graph:
         audit = Audit(self.gpu.device, self._snapshot.storages)

@@ -48,6 +48,9 @@ class SimulatedGpu(gpu.Gpu):
     def random_offset(self):
         return 0
 
+    def timed(self, work):
+        return work(), 0
+
     def begin_turn(self):
         pass
 

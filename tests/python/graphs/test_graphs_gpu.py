@@ -111,6 +111,16 @@ def test_a_capture_without_memory_leaves_the_model_working():
     assert "its capture raised OutOfMemoryError" in ridgeline.explain(fast)
 
 
+def test_a_graph_that_is_slower_is_not_used():
+    def finish(_, y):
+        torch.cuda._sleep(10**9 if torch.cuda.is_current_stream_capturing() else 1)
+        return y
+
+    plain, fast = twins("cuda", finish)
+    assert_same(plain, fast, small_image, calls=3)
+    assert "2 calls not replayed: a trial replay was no faster" in ridgeline.explain(fast)
+
+
 def test_inside_the_users_own_capture():
     plain, fast = twins("cuda")
     assert_same(plain, fast, small_image)

@@ -321,6 +321,7 @@ def test_hidden_states_of_transformers(device):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.ViTConfig(num_hidden_layers=2, image_size=8, patch_size=4, **sizes)
+    config._attn_implementation = "eager"  # in a capture, SDPA gets a mask and so another kernel
     plain = transformers.ViTModel(config).to(device).eval()
     whole, in_parts = (copy.deepcopy(ridgeline.accelerate(plain)) for _ in range(2))
     ridgeline.accelerate(whole, graphs=True)
