@@ -75,12 +75,8 @@ class Arguments:
         return rebuilt(self.args), rebuilt(self.kwargs)
 
 
-def check_setting(model: nn.Module) -> None:
+def check_setting() -> None:
     """Raises if what goes on around the call rules a replay out."""
-    if model.training:
-        raise UnreplayableError("it is in training mode")
-    if torch.is_grad_enabled():
-        raise UnreplayableError("gradients are on")
     if internals.has_global_forward_hooks():
         raise UnreplayableError("there is a hook on every module")
     if needs_plain_ops() or internals.in_dispatch_mode() or in_users_mode():

@@ -19,7 +19,6 @@ import torch
 Value = TypeVar("Value")
 
 _NON_BLOCKING, _THREAD_LOCAL = 1, 1  # CU_STREAM_NON_BLOCKING, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-_DRAIN_SECONDS = 0.25
 _LARGE_SHARE = 0.02
 
 
@@ -32,8 +31,6 @@ class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.lock = threading.RLock()
-        self.running: list[int] = []
-        """The threads that are inside a call that is not replayed."""
         self._turn_ended = torch.cuda.Event()
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._pool_bytes = 0
@@ -56,12 +53,6 @@ class Gpu:
 
     def random_offset(self) -> int:
         return torch.cuda.default_generators[self.device.index].get_offset()
-
-    def wait_for_other_calls(self) -> None:
-        """During a capture, their random numbers and `synchronize` would raise. Needs the lock."""
-        end = time.monotonic() + _DRAIN_SECONDS
-        while set(self.running) - {threading.get_ident()} and time.monotonic() < end:
-            time.sleep(1e-3)
 
     def timed(self, work: Callable[[], Value]) -> tuple[Value, float]:
         stream = torch.cuda.current_stream(self.device)

@@ -88,7 +88,6 @@ class Attempt:
 
     def rehearse(self) -> Any:
         """The ordinary call, which also shows whether skipping its Python would change anything."""
-        self.gpu.wait_for_other_calls()
         randomness, offset = _host_randomness(self._snapshot), self.gpu.random_offset()
         call = functools.partial(self._run, self._arguments.args, self._arguments.kwargs)
         result, self._seconds = self.gpu.timed(call)

@@ -37,7 +37,7 @@ class RecordedGraph(TorchDispatchMode):
 
 class SimulatedGpu(gpu.Gpu):
     def __init__(self, device):
-        self.device, self.lock, self.running = device, threading.RLock(), []
+        self.device, self.lock = device, threading.RLock()
 
     def is_capturing(self):
         return False

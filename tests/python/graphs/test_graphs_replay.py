@@ -7,6 +7,7 @@ import functools
 import gc
 import logging
 import pickle
+import re
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from replays import RUNS, Net, assert_same, image, is_replayed, twins
 from torch import nn
 
 import ridgeline
-from ridgeline._graphs import replayer
+from ridgeline._graphs import candidates, replayer
 
 
 def test_the_third_call_is_replayed(device):
@@ -245,7 +246,7 @@ def test_weight_norms(form, device):
 
 def test_graphs_and_keys_are_bounded(device, monkeypatch):
     monkeypatch.setattr(replayer, "MOST_GRAPHS", 3)
-    monkeypatch.setattr(replayer, "MOST_KEYS", 5)
+    monkeypatch.setattr(candidates, "MOST_KEYS", 5)
     plain, fast = twins(device, lambda _, y, by: y * by)
     for by in range(6):
         assert_same(plain, fast, lambda: image(device), by, calls=2)
@@ -253,7 +254,10 @@ def test_graphs_and_keys_are_bounded(device, monkeypatch):
     assert [is_replayed(fast, image(device), by) for by in (5, 4, 3, 2)] == [1, 1, 1, 0]
     for by in range(10, 30):
         fast(image(device), by)
-    assert len(fast._ridgeline_graphs._candidates) == 5
+        fast(image(device).flip(0).mT, by)
+    kept = fast._ridgeline_graphs._candidates
+    assert len(kept.by_outline) == 5
+    assert 0 < len(kept.by_key) <= 5
 
 
 def test_an_attribute_that_keeps_changing_stops_the_captures(device, monkeypatch):
@@ -332,6 +336,25 @@ def test_hidden_states_of_transformers(device):
     assert "4 calls replayed" in ridgeline.explain(whole)
 
 
+def test_new_shapes_and_refused_calls_are_not_looked_at_closely(device, monkeypatch):
+    looked = []
+    monkeypatch.setattr(replayer, "check_setting", lambda: looked.append(1))
+    _, fast = twins(device, lambda _, y: y * y.sum().item())
+    for side in range(8, 20):
+        fast(image(device, side))
+    assert not looked
+    for _ in range(31):
+        fast(image(device))
+    assert len(looked) == len((2, 4, 8, 16, 32))
+
+
+def test_calls_with_one_outline_get_their_own_graphs(device):
+    plain, fast = twins(device, lambda _, y, by: y * (by[0] or y.sum().item()))
+    for by in ([0], [2], [3]) * 2:
+        assert_same(plain, fast, lambda: image(device), by)
+    assert [is_replayed(fast, image(device), [by]) for by in (0, 2, 3)] == [False, True, True]
+
+
 def test_threads(device):
     plain, fast = twins(device)
 
@@ -347,7 +370,8 @@ def test_threads(device):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, (8, 8, 32, 64)))
-    assert "3 held, 114 calls replayed" in ridgeline.explain(fast)
+    # Two calls of each shape are not replayed, or three if two threads begin at the same moment.
+    assert re.search("3 held, 11[34] calls replayed", ridgeline.explain(fast))
 
 
 def test_copies_capture_their_own_graphs(device):
@@ -412,7 +436,7 @@ def test_without_a_gpu_nothing_changes():
     plain, fast = twins("cpu")
     with torch.no_grad():
         assert_same(plain, fast, lambda: image("cpu"))
-    assert "4 calls not replayed: an argument is not on a GPU" in ridgeline.explain(fast)
+    assert "3 calls not replayed: an argument is not on a GPU" in ridgeline.explain(fast)
 
 
 def test_graphs_must_be_a_bool():
