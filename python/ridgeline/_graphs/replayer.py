@@ -43,9 +43,8 @@ class Replayer:
     def call(self, model: nn.Module, run: Run, args: Any, kwargs: Any) -> Any:
         """`run(args, kwargs)` is the ordinary call."""
         if model.training or torch.is_grad_enabled():
-            self.tally.reasons[
-                "it is in training mode" if model.training else "gradients are on"
-            ] += 1
+            reason = "it is in training mode" if model.training else "gradients are on"
+            self.tally.reasons[reason] += 1
             if self._graphs:
                 self._make_room_for_training()
             return run(args, kwargs)

@@ -64,12 +64,12 @@ class Accelerator:
 
     def add_part(self, model: nn.Module) -> None:
         modules, inner = list(model.modules()), _unwrapped(model)
-        for module in modules:
-            vars(module).setdefault(internals.COMPILED_CALL, None)
         self._seen.update(modules)
         if self._options.channels_last:
             layout.to_channels_last(inner)
         take(inner, {module for module in modules if rules.EXCLUDED in vars(module)})
+        for module in modules:  # only now, since other threads' calls wait until then
+            vars(module).setdefault(internals.COMPILED_CALL, None)
         taken = [module for module in modules if is_taken(module) and module not in self._counted]
         self._counted.update(taken)
         summary.note(type(inner).__name__, len(taken))

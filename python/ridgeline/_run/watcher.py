@@ -113,6 +113,8 @@ class _Watcher:
 
     def _meet_called(self, module: nn.Module, frame: FrameType) -> None:
         with self._meeting(module):
+            if internals.COMPILED_CALL in vars(module):  # another thread was first
+                return
             if not _is_model(module) or self._accelerator.is_throwaway(module):
                 vars(module)[internals.COMPILED_CALL] = None
                 return

@@ -83,7 +83,8 @@ def test_input(device, loader):
 
     def load(pause):
         with watch():
-            time.sleep(pause)
+            if pause:  # even sleep(0) gives a busy machine's core away
+                time.sleep(pause)
         return torch.ones(4)
 
     def loop(pause):

@@ -47,10 +47,15 @@ def lazy_layers():
 
 
 def threads():
-    model, x = Network().eval(), images()
+    """No thread runs a model that another is still accelerating."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(model, [x] * 8))
-    assert all(torch.equal(result, results[0]) for result in results)
+        for _ in range(10):
+            model, x = Network().eval(), images()
+            results = list(pool.map(model, [x] * 8))
+            assert all(torch.equal(result, results[0]) for result in results)
+    sys.setswitchinterval(interval)
     assert runs_fused(model)
 
 
