@@ -38,23 +38,14 @@ def installed_methods(module: nn.Module) -> list[str]:
     return names + [internals.CALL] * outermost.is_installed(module)
 
 
-def _check_copying(module: nn.Module) -> None:
+def copying_obstacle(module: nn.Module) -> str | None:
     """A class's own way of copying could leave our methods bound to the original."""
     kind = type(module)
     if "__getstate__" in vars(kind) and kind.__name__.startswith("Parametrized"):
         kind = kind.__bases__[0]  # PyTorch's own, which is safe
     for name in ("__getstate__", "__reduce__", "__copy__", "__deepcopy__"):
         if (own := getattr(kind, name, None)) is not getattr(nn.Module, name, None):
-            raise ObstacleError(
-                f"{kind.__name__} has its own way of being copied or pickled ({place_of(own)})"
-            )
-
-
-def copying_obstacle(module: nn.Module) -> str | None:
-    try:
-        _check_copying(module)
-    except ObstacleError as found:
-        return str(found)
+            return f"{kind.__name__} has its own way of being copied or pickled ({place_of(own)})"
     return None
 
 
@@ -105,7 +96,8 @@ def _entry(rule: Rule) -> Any:
 
 def method_for(module: nn.Module, name: str = "forward", empty: bool = False) -> Any:
     """Our version of a method. An `empty` module is being unpickled, and has no state to check."""
-    _check_copying(module)
+    if reason := copying_obstacle(module):
+        raise ObstacleError(reason)
     kind = type(module)
     if is_replaced(module, name) and rules.installed_rule(vars(module)[name], module) is None:
         where = place_of(getattr(vars(module)[name], "func", vars(module)[name]))
@@ -146,8 +138,7 @@ def install(module: nn.Module, names: Collection[str], empty: bool = False) -> N
             if name != internals.CALL:
                 function = method_for(module, name, empty)
                 own[name] = MethodType(function, module)
-            elif name not in own:
-                _check_copying(module)
+            elif name not in own and copying_obstacle(module) is None:
                 own[name] = MethodType(outermost.call, module)
     if not (installed := installed_methods(module)):
         for mark in set(names) & set(_MARKS):

@@ -9,15 +9,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch import nn
 
 from ridgeline._accelerate import accelerate
 from ridgeline._bench import timing, zoo
 from ridgeline._bench.result import COMPILED, EAGER, OURS, Result, Workload
 
 NO_GRAPHS = "without graphs"
-_TURNS, _CALLS_A_TURN = 15, 3
 _CALLS_TO_CAPTURE = 3
 """Both Ridgeline and the compiler are at full speed in this call."""
 _COMPILED_TOO = (
@@ -27,11 +25,6 @@ _COMPILED_TOO = (
     "monai-UNet",
     "diffusers-UNet2DModel",
 )
-
-
-def _first_tensor(result: Any) -> Tensor:
-    """In float64, since a model of random weights may give values whose squares underflow."""
-    return next(leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)).double()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +61,11 @@ class Replayed:
 
         settings: Any = torch.compiler.config
         with torch.inference_mode(), settings.patch(force_disable_caches=True):
-            expected = _first_tensor(work[EAGER]())
+            # In float64, since random weights may give values whose squares underflow.
+            expected = zoo.first_tensor(work[EAGER]()).double()
             waits = {n: timing.wall_seconds(functools.partial(prepare, n), device) for n in makers}
-            timing.check_close(self.name, [(_first_tensor(work[OURS]()), expected)])
-            seconds = timing.seconds_in_turns(work, _TURNS, device, _CALLS_A_TURN)
+            timing.check_close(self.name, [(zoo.first_tensor(work[OURS]()).double(), expected)])
+            seconds = timing.seconds_in_turns(work, zoo.TURNS, device, zoo.CALLS_A_TURN)
         return Result(
             self.name,
             "Replayed at batch 1, µs",

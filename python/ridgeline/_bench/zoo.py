@@ -15,7 +15,7 @@ from ridgeline._accelerate import accelerate
 from ridgeline._bench import timing
 from ridgeline._bench.result import EAGER, OURS, Result
 
-_TURNS, _CALLS_A_TURN = 15, 3
+TURNS, CALLS_A_TURN = 15, 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,12 +55,14 @@ class Architecture:
             }
             for call in work.values():
                 call()
-            for name, seconds in timing.seconds_in_turns(
-                work, _TURNS, device, _CALLS_A_TURN
-            ).items():
+            for name, seconds in timing.seconds_in_turns(work, TURNS, device, CALLS_A_TURN).items():
                 times[name][phase] = seconds * 1e3
         ratios = {f"{p} speed-up": times[EAGER][p] / times[OURS][p] for p in times[OURS]}
         return Result(self.name, "At batch 1, ms", times, ratios=ratios, setup={"shape": x.shape})
+
+
+def first_tensor(result: Any) -> Tensor:
+    return next(leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
 
 
 def _infer(model: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -70,7 +72,7 @@ def _infer(model: nn.Module, inputs: tuple[Any, ...]) -> None:
 
 def _step(model: nn.Module, inputs: tuple[Any, ...]) -> None:
     model.zero_grad()
-    next(leaf for leaf in tree_leaves(model(*inputs)) if isinstance(leaf, Tensor)).sum().backward()
+    first_tensor(model(*inputs)).sum().backward()
 
 
 def _torchvision(name: str, **options: Any) -> Architecture:

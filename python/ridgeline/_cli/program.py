@@ -29,9 +29,18 @@ def _run_file(path: str, main: ModuleType) -> None:
         loader.exec_module(main)
 
 
+def checked(program: list[str], module: bool) -> list[str]:
+    """Without a leading `--`. It then starts with a module, a file or a command on the path."""
+    program = program[1:] if program[:1] == ["--"] else program
+    if not program:
+        raise UsageError("name a script or a command, or a module after -m")
+    if not (module or os.path.exists(program[0]) or shutil.which(program[0])):
+        raise UsageError(f"there is no file {program[0]}, and no such command")
+    return program
+
+
 def _find_command(name: str) -> str:
-    if (path := shutil.which(name)) is None:
-        raise UsageError(f"there is no file {name}, and no such command")
+    path = shutil.which(name) or name
     # Where Python's path is long, pip's scripts name it in their second line.
     with open(path, "rb") as file:
         head = file.readline(4096) + file.readline(4096)
@@ -44,9 +53,7 @@ def _find_command(name: str) -> str:
 
 def prepare(program: list[str], module: bool) -> Callable[[], None]:
     """Sets `sys` up for a script, a command on the path or a module. Returns what starts it."""
-    program = program[1:] if program[:1] == ["--"] else program
-    if not program:
-        raise UsageError("name a script or a command, or a module after -m")
+    program = checked(program, module)
     if not module and not os.path.exists(program[0]):
         program = [_find_command(program[0]), *program[1:]]
     name, main = program[0], ModuleType("__main__")

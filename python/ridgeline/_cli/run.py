@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from ridgeline._cli import UsageError
+from ridgeline._cli.program import checked
 from ridgeline._run import summary
 from ridgeline._run.options import Options
 
@@ -14,16 +15,12 @@ _STARTUP = Path(summary.__file__).with_name("startup")
 
 
 def _command_line(program: list[str], module: bool) -> list[str]:
-    program = program[1:] if program[:1] == ["--"] else program
-    if not program:
-        raise UsageError("name a script or a command, or a module after -m")
+    program = checked(program, module)
     if module:
         return [sys.executable, "-m", *program]
     name = program[0]
     if shutil.which(name) is not None and not (name.endswith(".py") and os.path.exists(name)):
         return program
-    if not os.path.exists(name):
-        raise UsageError(f"there is no file {name}, and no such command")
     if name.endswith(".sh"):
         raise UsageError(f"name the shell too, as in `ridgeline run bash {name}`")
     return [sys.executable, *program]

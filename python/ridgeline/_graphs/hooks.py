@@ -37,11 +37,13 @@ def _is_compiled(module: nn.Module) -> bool:
     )
 
 
-def obstacle_in(modules: Iterable[tuple[str, nn.Module]]) -> tuple[str, Callable[[], bool]] | None:
-    """A reason, and a quick test of whether it still holds."""
+def obstacle_in(
+    modules: Iterable[tuple[str, nn.Module]],
+) -> tuple[str, Callable[[], bool] | None] | None:
+    """A reason, and a quick test of whether it still holds if there is one."""
     for name, module in modules:
         if _is_compiled(module):
-            return f"{name or 'it'} is compiled", lambda: True
+            return f"{name or 'it'} is compiled", None
         for hooks in internals.forward_hooks(module):
             for number, hook in hooks.items():
                 if not _is_harmless(number, hook):

@@ -8,11 +8,23 @@ import types
 import torch
 from torch import Tensor
 
+from ridgeline._torch.errors import is_dense
 from ridgeline._torch.modes import is_stand_in
 
 DEVICE_TYPE = "cuda"
 
-_CONSTANTS = (types.NoneType, str, bytes, numbers.Number, enum.Enum, range, types.EllipsisType)
+_CONSTANTS = (
+    types.NoneType,
+    str,
+    bytes,
+    numbers.Number,
+    enum.Enum,
+    range,
+    types.EllipsisType,
+    torch.dtype,
+    torch.device,
+    torch.memory_format,
+)
 
 
 class UnreplayableError(Exception):
@@ -20,7 +32,7 @@ class UnreplayableError(Exception):
 
 
 def is_constant(value: object) -> bool:
-    return issubclass(type(value), (*_CONSTANTS, torch.dtype, torch.device, torch.memory_format))
+    return issubclass(type(value), _CONSTANTS)
 
 
 def constant_key(value: object) -> tuple[type, object]:
@@ -31,13 +43,7 @@ def constant_key(value: object) -> tuple[type, object]:
 
 def is_in_memory(tensor: Tensor) -> bool:
     """Whether an address, sizes and strides say all about its values."""
-    return not (
-        torch.nn.parameter.is_lazy(tensor)
-        or is_stand_in(tensor)
-        or tensor.layout != torch.strided
-        or tensor.is_nested
-        or tensor.is_quantized
-    )
+    return not (torch.nn.parameter.is_lazy(tensor) or is_stand_in(tensor)) and is_dense(tensor)
 
 
 def storage_of(tensor: Tensor) -> int:
