@@ -188,7 +188,7 @@ def _batch_weights(model: nn.Module) -> None:
     if is_container(model):
         for child in model.children():
             _batch_weights(child)
-    elif (plan := weights.Plan(model)).is_batch():
+    elif (plan := weights.Plan(model)).is_batch:
         vars(model)[weights.PLAN] = plan
         install(model, [internals.CALL])
     else:
@@ -198,7 +198,7 @@ def _batch_weights(model: nn.Module) -> None:
 
 def _drop_idle_call(model: nn.Module) -> None:
     is_idle = outermost.is_installed(model) and outermost.replayer_of(model) is None
-    if is_idle and not weights.plan_of(model).is_batch():
+    if is_idle and not weights.plan_of(model).is_batch:
         uninstall(model, internals.CALL)
 
 

@@ -1,6 +1,5 @@
 """What happens around a call of a whole model: a batch of weight norms, and a replay."""
 
-import functools
 from typing import Any
 
 from torch import nn
@@ -20,14 +19,14 @@ def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the inner part of `Module.__call__`. Hooks would miss a KeyboardInterrupt."""
     if internals.in_compiled_code() or (saving.is_plain and internals.is_exporting()):
         return getattr(type(model), internals.CALL)(model, *args, **kwargs)
-    if (replayer := replayer_of(model)) is None:
+    if (replayer := model.__dict__.get(GRAPHS)) is None:
         return _run(model, args, kwargs)
-    return replayer.call(model, functools.partial(_run, model), args, kwargs)
+    return replayer.call(_run, model, args, kwargs)
 
 
 def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     plain, plan = getattr(type(model), internals.CALL), weights.plan_of(model)
-    if native is None or not plan.is_batch():
+    if native is None or not plan.is_batch:
         return plain(model, *args, **kwargs)
     return native.call_batched(Batching(plan.safe_sources()), plain, (model, *args), kwargs)
 

@@ -57,7 +57,7 @@ def explain_norms(model: nn.Module) -> str:
     }
     if normalised := list(forms.each_weight(model)):
         plans = map(weights.plan_of, filter(outermost.is_installed, model.modules()))
-        batched = {source for plan in plans if plan.is_batch() for source in plan.safe_sources()}
+        batched = {source for plan in plans if plan.is_batch for source in plan.safe_sources()}
         summary += f"; {len(normalised)} weight norms"
         lines |= {
             full: f"weight norm: {_weight_status(module, name, batched)}"

@@ -23,6 +23,7 @@ class Plan:
         self.holders: list[tuple[weakref.ref[nn.Module], int, _Sources]] = []
         """A module, the number of its weight norm hooks, and the sources inside it."""
         self.sources = list(dict.fromkeys(self._collect(model)))
+        self.is_batch = len(self.sources) > 1
         # The model's own hooks run before any layer asks.
         self.holders = [holder for holder in self.holders if holder[0]() is not model]
 
@@ -40,9 +41,6 @@ class Plan:
             for source in _alive(sources):
                 source.in_graph = False
         return sources
-
-    def is_batch(self) -> bool:
-        return len(self.sources) > 1
 
     def safe_sources(self) -> list[Source]:
         if native is None or internals.has_global_forward_hooks() or forms.is_patched():

@@ -55,10 +55,13 @@ class Candidates:
     def count_by_outline(self, outline: Hashable) -> Candidate | None:
         """None if the call needs a closer look. It is then not counted."""
         if (candidate := self.by_outline.get(outline)) is None:
-            candidate = self.by_outline[outline] = Candidate()
+            self.by_outline[outline] = _SEEN_ONCE
             if len(self.by_outline) > MOST_KEYS:
                 self.by_outline.popitem(last=False)
-        elif candidate.is_due_at(candidate.calls + 1):
+            return _SEEN_ONCE
+        if candidate is _SEEN_ONCE:
+            candidate = self.by_outline[outline] = Candidate(calls=1)
+        if candidate.is_due_at(candidate.calls + 1):
             return None
         candidate.calls += 1
         return candidate
@@ -84,4 +87,6 @@ class Candidates:
             self.by_outline[outline] = _ALWAYS_DUE
 
 
+_SEEN_ONCE = Candidate(calls=1, has_key=True)
+"""Shared, since most outlines may never come again."""
 _ALWAYS_DUE = Candidate(next_attempt=0, has_key=True)

@@ -22,12 +22,12 @@ def _wait_for_others(threads: list[int], seconds: float) -> None:
         time.sleep(1e-3)
 
 
-def call(run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
     if _capturing:
         _wait_for_others(_capturing, _CAPTURE_SECONDS)
     _calling.append(thread := get_ident())
     try:
-        return run(args, kwargs)
+        return run(model, args, kwargs)
     finally:
         _calling.remove(thread)
 

@@ -1,7 +1,8 @@
 """Decides for each call of a model whether to replay it, capture it, or run it as it is."""
 
 import collections
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ridgeline._graphs import gpu as gpus
 from ridgeline._graphs.arguments import Arguments, check_setting, setting_key
 from ridgeline._graphs.candidates import Candidate, Candidates, outline_of
 from ridgeline._graphs.gpu import Gpu
-from ridgeline._graphs.graph import Attempt, Graph, LastingError, Run
+from ridgeline._graphs.graph import Attempt, Graph, LastingError
 from ridgeline._graphs.snapshot import Snapshot
 from ridgeline._graphs.tally import Tally
 from ridgeline._graphs.values import UnreplayableError
@@ -40,19 +41,19 @@ class Replayer:
         self._gpu: Gpu | None = None
         self._budget = FULL_BUDGET
 
-    def call(self, model: nn.Module, run: Run, args: Any, kwargs: Any) -> Any:
-        """`run(args, kwargs)` is the ordinary call."""
+    def call(self, run: Callable[..., Any], model: nn.Module, args: Any, kwargs: Any) -> Any:
+        """`run(model, args, kwargs)` is the ordinary call."""
         if model.training or torch.is_grad_enabled():
             reason = "it is in training mode" if model.training else "gradients are on"
             self.tally.reasons[reason] += 1
             if self._graphs:
                 self._make_room_for_training()
-            return run(args, kwargs)
+            return run(model, args, kwargs)
         self._budget += _PER_CALL
         outline = outline_of(args, kwargs)
         if (candidate := self._candidates.count_by_outline(outline)) is not None:
             self.tally.reasons[candidate.reason] += 1
-            return gate.call(run, args, kwargs)
+            return gate.call(run, model, args, kwargs)
 
         try:
             check_setting()
@@ -70,12 +71,12 @@ class Replayer:
                 candidate = self._candidates.count(key, outline)
                 if (snapshot := self._snapshot_if_due(candidate, model)) is not None:
                     with gate.closed():
-                        attempt = Attempt(gpu, run, arguments, snapshot)
+                        attempt = Attempt(gpu, functools.partial(run, model), arguments, snapshot)
                         return self._capture(key, outline, candidate, attempt)
                 self.tally.reasons[candidate.reason] += 1
             finally:
                 gpu.lock.release()
-        return gate.call(run, args, kwargs)
+        return gate.call(run, model, args, kwargs)
 
     def _make_room_for_training(self) -> None:
         if self._gpu is not None and self._gpu.has_large_pool() and not self._gpu.is_capturing():

@@ -11,11 +11,11 @@ def _calls(count: int) -> str:
 class Tally:
     def __init__(self) -> None:
         self.graphs = self.replays = 0
-        self.reasons: collections.Counter[str] = collections.Counter()
+        self.reasons: dict[str, int] = collections.defaultdict(int)  # a Counter is slower
 
     def lines(self, subject: str) -> Iterator[str]:
         yield f"CUDA graphs of {subject}: {self.graphs} held, {_calls(self.replays)} replayed"
-        for reason, count in self.reasons.most_common():
+        for reason, count in collections.Counter(self.reasons).most_common():
             yield f"  {_calls(count)} not replayed: {reason}"
         if not self.reasons:
             yield "  no call yet, or only of its methods or under torch.compile"
