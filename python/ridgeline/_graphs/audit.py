@@ -1,8 +1,9 @@
 """Looks at each op of a capture before it runs, and stops at one that a replay would get wrong."""
 
+import functools
 import itertools
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _HOST = torch.device("cpu")
 _MOST_FILLS = 16
 _WAITS = "it waits for the GPU"
+DRAWS_ON_HOST = "it draws random numbers on the host"
 
 
 def users_place(frames: Iterable[traceback.FrameSummary]) -> str:
@@ -80,6 +82,8 @@ class Audit(internals.DispatchMode):
         super().__init__()
         self.obstacle: str | None = None
         """It is kept, since the model may catch the error."""
+        self.unread_draws: list[Callable[[], object]] = []
+        """Random numbers on the host that no op reads, as in a layer drop outside training."""
         self._device, self._state = device, state
         self._outside = dict(state)
         """What the call may read, but not write."""
@@ -98,12 +102,22 @@ class Audit(internals.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         named = dict(zip(internals.argument_names(op), args, strict=False)) | kwargs
+        if self._is_new_draw_on_host(op, named):
+            self.unread_draws.append(functools.partial(op, *args, **kwargs))
+            return op(*args, **kwargs | {"device": "meta"})  # so that even `tolist` needs an op
         if obstacle := self._obstacle_to(op, named):
             self.obstacle = self.obstacle or obstacle + users_place(traceback.extract_stack())
             raise UnreplayableError(self.obstacle)
         result = _filled(*args, **kwargs) if _is_small_upload(op, named) else op(*args, **kwargs)
         self._made.update(map(values.storage_of, filter(values.is_in_memory, _tensors([result]))))
         return result
+
+    def _is_new_draw_on_host(self, op: Any, named: Mapping[str, Any]) -> bool:
+        return (
+            Tag.nondeterministic_seeded in op.tags
+            and named.get("device") == _HOST != self._device
+            and not any(isinstance(each, (Tensor, torch.Generator)) for each in named.values())
+        )
 
     def _obstacle_to(self, op: Any, named: Mapping[str, Any]) -> str | None:
         if op is aten.lift_fresh.default:  # from `torch.tensor`
@@ -112,6 +126,8 @@ class Audit(internals.DispatchMode):
             return "it communicates with other ranks"
         tensors = list(_tensors(named.values()))
         for tensor in tensors:
+            if tensor.is_meta and self.unread_draws:
+                return DRAWS_ON_HOST
             if not values.is_in_memory(tensor):
                 return f"it uses {a_kind_of(tensor)} that is not plain and dense"
             storage = values.storage_of(tensor)
@@ -133,7 +149,7 @@ class Audit(internals.DispatchMode):
             return f"{_WAITS}, to copy to or from the host"
         if kinds != {self._device.type}:
             is_random = Tag.nondeterministic_seeded in op.tags
-            return "it draws random numbers on the host" if is_random else None
+            return DRAWS_ON_HOST if is_random else None
         if any(device.index not in (None, self._device.index) for device in devices):
             return "it uses another GPU"
         return _WAITS if _reads_values_back(op, named) else None

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ridgeline._graphs.arguments import Arguments
-from ridgeline._graphs.audit import Audit, users_place
+from ridgeline._graphs.audit import DRAWS_ON_HOST, Audit, users_place
 from ridgeline._graphs.gpu import Gpu
 from ridgeline._graphs.results import Result
 from ridgeline._graphs.snapshot import Snapshot
@@ -64,6 +64,8 @@ class Graph:
     captured: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     result: Result
+    draws: list[Callable[[], object]]
+    """They leave the host's generator as an ordinary call would."""
     is_used: bool = False
 
     def replay(self, arguments: Arguments) -> Any:
@@ -73,6 +75,8 @@ class Graph:
             for own, given in zip(self.inputs, arguments.tensors, strict=True):
                 own.copy_(given)
             self.captured.replay()
+            for draw in self.draws:
+                draw()
             return self.result.copy()
         finally:
             self.gpu.end_turn(stream)
@@ -115,12 +119,12 @@ class Attempt:
         if not self._arguments.are_unchanged():
             raise UnreplayableError("it changes a list or dict that it is given")
         if self._is_random_on_host:
-            raise UnreplayableError("it draws random numbers on the host")
+            raise UnreplayableError(DRAWS_ON_HOST)
         expected = Result(rehearsed, self._snapshot.found)
         graph = self._audited_graph()
         self._check_model()
         if not self._is_random:  # a trial would use up random numbers
-            self._try_out(graph, expected)
+            self._try_out(dataclasses.replace(graph, draws=[]), expected)
         return graph
 
     def _try_out(self, graph: Graph, expected: Result) -> None:
@@ -144,8 +148,11 @@ class Attempt:
                     result = self._run(*self._arguments.with_tensors(inputs))
         except BaseException as error:
             self._snapshot.put_back(audit.is_captured)
+            if audit.unread_draws and "meta device" in str(error):  # `numpy` asks without an op
+                audit.obstacle = audit.obstacle or DRAWS_ON_HOST
             if audit.obstacle is None or not isinstance(error, Exception):
                 raise
         if audit.obstacle is not None:
             raise LastingError(audit.obstacle)
-        return Graph(self.gpu, captured, inputs, Result(result, self._snapshot.found))
+        kept = Result(result, self._snapshot.found)
+        return Graph(self.gpu, captured, inputs, kept, audit.unread_draws)

@@ -10,6 +10,7 @@ from replays import Net, assert_same, image, is_replayed, twins
 from torch import nn
 
 import ridgeline
+from ridgeline._bench import zoo
 
 pytestmark = pytest.mark.gpu
 small_image = functools.partial(image, "cuda")
@@ -35,6 +36,20 @@ def test_random_numbers_are_those_of_ordinary_calls():
     for model in (plain, fast):
         torch.manual_seed(1)
         outcomes.append([model(x) for _ in range(6)])
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+    assert is_replayed(fast, x)
+
+
+def test_unread_random_numbers_on_the_host_are_still_drawn():
+    def finish(self, y):
+        chance, _ = torch.rand(()), torch.randint(9, (3,))
+        return -y if self.training and chance < 0.5 else y
+
+    plain, fast = twins("cuda", finish)
+    x, outcomes = small_image(), []
+    for model in (plain, fast):
+        torch.manual_seed(1)
+        outcomes.append([(model(x), torch.rand(())) for _ in range(6)])
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
     assert is_replayed(fast, x)
 
@@ -180,3 +195,14 @@ def test_transformers(name):
             keys = (each.past_key_values.layers[1].keys for each in (found, expected))
             torch.testing.assert_close(*keys, rtol=1e-4, atol=1e-5)
     assert "3 calls replayed" in ridgeline.explain(fast), ridgeline.explain(fast)
+
+
+def test_wav2vec2():
+    pytest.importorskip("transformers")
+    (architecture,) = (each for each in zoo.ARCHITECTURES if each.title == "Wav2Vec2")
+    plain = architecture.model().cuda().eval()
+    fast = ridgeline.accelerate(copy.deepcopy(plain), graphs=True)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for clip in torch.randn(4, 1, 4000, device="cuda"):
+            torch.testing.assert_close(fast(clip)[0], plain(clip)[0], rtol=1e-4, atol=1e-4)
+    assert "2 calls replayed" in ridgeline.explain(fast), ridgeline.explain(fast)
