@@ -115,7 +115,7 @@ def _without_mutation(
     """For the compiler, and for a cumulative average, whose rate stays on the device."""
     tracks = options.use_input_stats and (running.mean is not None or running.batches is not None)
     # An exported program may be called with gradients on.
-    save = tracks or needs_grad(operands) or torch.compiler.is_exporting()
+    save = tracks or needs_grad(operands) or internals.is_exporting()
     results: list[Tensor] = ops.norm(*operands, running.mean, running.var, *options, save, mask)
     if tracks:
         elements = operands.input.numel() if mask is None else results[1][2]

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 import ridgeline._row_norm.autograd  # noqa: F401
 from ridgeline._row_norm import plain
 from ridgeline._row_norm.options import OP_NAMES, Operands, Options
-from ridgeline._torch import native, ops
+from ridgeline._torch import internals, native, ops
 from ridgeline._torch.errors import call_clearly, check_dense, check_stand_ins
 from ridgeline._torch.modes import expects_pytorch_functions, needs_grad, needs_plain_ops
 
@@ -28,7 +27,7 @@ def run_row_norm(operands: Operands, options: Options) -> tuple[Tensor, Any]:
         check_stand_ins(ops.check_row_norm, operands, (), options)
         return plain.normalise(operands, options)
     # An exported program may be called with gradients on.
-    arguments = (*operands, *options, needs_grad(operands) or torch.compiler.is_exporting())
+    arguments = (*operands, *options, needs_grad(operands) or internals.is_exporting())
     op = ops.row_norm.default
     results = op(*arguments) if is_compiling() else call_clearly(op, *arguments)
     return results[0], results[1] if options.returns_sum else None

@@ -173,3 +173,22 @@ def test_export():
     x = torch.randn(3, 4, 5)
     torch.testing.assert_close(torch.export.export(fast, (x,)).module()(x), plain(x))
     assert norm_calls(torch.export.export(ridgeline.restore(fast), (x,))) == []
+
+
+@pytest.mark.parametrize("kind", ["InstanceNorm1d", "LayerNorm"])
+def test_without_gradients_only_an_export_saves_for_backward(kind, device):
+    layer, x = getattr(ridgeline.nn, kind)(4).to(device), torch.randn(3, 4, 4, device=device)
+    saves = []
+
+    def backend(graph, _):
+        (call,) = (node for node in graph.graph.nodes if "ridgeline" in str(node.target))
+        saves.append([each for each in call.args if type(each) is bool][-1])
+        return graph
+
+    with torch.no_grad():
+        assert torch.equal(torch.compile(layer, backend=backend, fullgraph=True)(x), layer(x))
+        exported = [torch.export.export(layer, (x,), strict=s).module() for s in (False, True)]
+    assert saves == [False]
+    x.requires_grad_()
+    expected, *found = (torch.autograd.grad(f(x).sin().sum(), x) for f in (layer, *exported))
+    torch.testing.assert_close(found, [expected] * 2)
