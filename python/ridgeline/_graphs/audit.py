@@ -11,6 +11,7 @@ import torch
 from torch import Tag, Tensor
 
 from ridgeline._graphs import values
+from ridgeline._graphs.randomness import DRAWS_ON_HOST
 from ridgeline._graphs.values import UnreplayableError, a_kind_of
 from ridgeline._torch import internals
 
@@ -21,7 +22,6 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _HOST = torch.device("cpu")
 _MOST_FILLS = 16
 _WAITS = "it waits for the GPU"
-DRAWS_ON_HOST = "it draws random numbers on the host"
 
 
 def users_place(frames: Iterable[traceback.FrameSummary]) -> str:
@@ -104,7 +104,8 @@ class Audit(internals.DispatchMode):
         named = dict(zip(internals.argument_names(op), args, strict=False)) | kwargs
         if self._is_new_draw_on_host(op, named):
             self.unread_draws.append(functools.partial(op, *args, **kwargs))
-            return op(*args, **kwargs | {"device": "meta"})  # so that even `tolist` needs an op
+            # The result has no values, so any attempt to read it is noticed.
+            return op(*args, **kwargs | {"device": "meta"})
         if obstacle := self._obstacle_to(op, named):
             self.obstacle = self.obstacle or obstacle + users_place(traceback.extract_stack())
             raise UnreplayableError(self.obstacle)

@@ -12,17 +12,21 @@ from typing import Any
 from torch import Tensor
 
 MOST_KEYS = 1024
+"""And as many outlines."""
 
-_SCALARS = frozenset((bool, int, float, str))
+_SCALARS = frozenset((bool, int, float, str, type(None)))
 
 
 def outline_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    outline: list[object] = []
+    """None unless all arguments are plain tensors or scalars."""
+    outline: list[object] = [*kwargs]
     for value in (*args, *kwargs.values()):
-        if (kind := type(value)) is not Tensor:
-            outline.append(value if kind in _SCALARS and value == value else kind)  # not NaN
-        elif not value.is_nested:
-            outline.append(value.shape)
+        if (kind := type(value)) is Tensor and not value.is_nested:
+            outline += value.shape, value.dtype
+        elif kind in _SCALARS and value == value:  # not NaN
+            outline.append(value)
+        else:
+            return None
     return tuple(outline)
 
 
@@ -37,7 +41,8 @@ class Candidate:
     """If it returns False, the next attempt is due at once."""
     refused_in: int = -1
     """The version of the model in which no attempt can succeed."""
-    has_key: bool = False
+    is_taken: bool = False
+    """Until then, the next key with its outline can take over its count."""
 
     def put_off(self, reason: str, still_holds: Callable[[], bool] | None = None) -> None:
         self.next_attempt, self.reason, self.still_holds = 2 * self.calls, reason, still_holds
@@ -54,6 +59,8 @@ class Candidates:
 
     def count_by_outline(self, outline: Hashable) -> Candidate | None:
         """None if the call needs a closer look. It is then not counted."""
+        if outline is None:
+            return None
         if (candidate := self.by_outline.get(outline)) is None:
             self.by_outline[outline] = _SEEN_ONCE
             if len(self.by_outline) > MOST_KEYS:
@@ -68,8 +75,8 @@ class Candidates:
 
     def count(self, key: Hashable, outline: Hashable) -> Candidate:
         first = self.by_outline.get(outline, _ALWAYS_DUE)
-        candidate = self.by_key.setdefault(key, Candidate() if first.has_key else first)
-        candidate.calls, candidate.has_key = candidate.calls + 1, True
+        candidate = self.by_key.setdefault(key, Candidate() if first.is_taken else first)
+        candidate.calls, candidate.is_taken = candidate.calls + 1, True
         if candidate is not first:
             self._look_closely_at(outline)
         self.by_key.move_to_end(key)
@@ -78,7 +85,7 @@ class Candidates:
         return candidate
 
     def remove(self, key: Hashable, outline: Hashable) -> None:
-        """Once it has a graph."""
+        """For a key that now has a graph."""
         self.by_key.pop(key, None)
         self._look_closely_at(outline)
 
@@ -87,6 +94,6 @@ class Candidates:
             self.by_outline[outline] = _ALWAYS_DUE
 
 
-_SEEN_ONCE = Candidate(calls=1, has_key=True)
+_SEEN_ONCE = Candidate(calls=1, is_taken=True)
 """Shared, since most outlines may never come again."""
-_ALWAYS_DUE = Candidate(next_attempt=0, has_key=True)
+_ALWAYS_DUE = Candidate(next_attempt=0, is_taken=True)

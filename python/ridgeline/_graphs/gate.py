@@ -10,23 +10,33 @@ from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any
 
-_CAPTURE_SECONDS, _CALL_SECONDS = 2, 0.25
+_CAPTURE_SECONDS, _CALL_SECONDS, _PAUSE_SECONDS = 2, 0.25, 1e-3
 
 _calling: list[int] = []
 _capturing: list[int] = []
 
 
-def _wait_for_others(threads: list[int], seconds: float) -> None:
+def _while_others(threads: list[int], seconds: float) -> Iterator[None]:
     end = time.monotonic() + seconds
     while set(threads) - {get_ident()} and time.monotonic() < end:
-        time.sleep(1e-3)
+        yield
+
+
+def _stand_back(thread: int) -> None:
+    for _ in _while_others(_capturing, _CAPTURE_SECONDS):
+        _calling.remove(thread)
+        try:
+            time.sleep(_PAUSE_SECONDS)
+        finally:
+            _calling.append(thread)
 
 
 def call(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-    if _capturing:
-        _wait_for_others(_capturing, _CAPTURE_SECONDS)
+    # Each side signs in before it looks for the other, so they cannot both go ahead.
     _calling.append(thread := get_ident())
     try:
+        if _capturing:
+            _stand_back(thread)
         return run(model, args, kwargs)
     finally:
         _calling.remove(thread)
@@ -36,7 +46,8 @@ def call(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
 def closed() -> Iterator[None]:
     _capturing.append(thread := get_ident())
     try:
-        _wait_for_others(_calling, _CALL_SECONDS)
+        for _ in _while_others(_calling, _CALL_SECONDS):
+            time.sleep(_PAUSE_SECONDS)
         yield
     finally:
         _capturing.remove(thread)

@@ -31,6 +31,7 @@ class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.lock = threading.RLock()
+        self.generator = torch.cuda.default_generators[device.index]
         self._turn_ended = torch.cuda.Event()
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._pool_bytes = 0
@@ -50,9 +51,6 @@ class Gpu:
     def has_large_pool(self) -> bool:
         total = torch.cuda.get_device_properties(self.device).total_memory
         return self._pool_bytes > _LARGE_SHARE * total
-
-    def random_offset(self) -> int:
-        return torch.cuda.default_generators[self.device.index].get_offset()
 
     def timed(self, work: Callable[[], Value]) -> tuple[Value, float]:
         stream = torch.cuda.current_stream(self.device)

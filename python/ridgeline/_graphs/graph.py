@@ -3,9 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import pickle
-import random
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ridgeline._graphs.arguments import Arguments
-from ridgeline._graphs.audit import DRAWS_ON_HOST, Audit, users_place
+from ridgeline._graphs.audit import Audit, users_place
 from ridgeline._graphs.gpu import Gpu
+from ridgeline._graphs.randomness import DRAWS_ON_HOST, Progress, python_states
 from ridgeline._graphs.results import Result
 from ridgeline._graphs.snapshot import Snapshot
 from ridgeline._graphs.values import UnreplayableError
@@ -26,17 +24,6 @@ Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 _LEAST_TIMED_SECONDS = 5e-3
 """One timing of a shorter call says little."""
-
-
-def _host_randomness(snapshot: Snapshot) -> bytes:
-    """The states of Python's and NumPy's generators. The audit sees PyTorch's."""
-    states: list[object] = [random.getstate()]
-    states += [g.getstate() for g in snapshot.found.values() if type(g) is random.Random]
-    if (numpy := sys.modules.get("numpy.random")) is not None:
-        kinds = (numpy.Generator, numpy.RandomState)
-        states += [g for g in snapshot.found.values() if type(g) in kinds]
-        states.append(numpy.get_state(legacy=False))
-    return pickle.dumps(states)
 
 
 @contextlib.contextmanager
@@ -87,16 +74,18 @@ class Attempt:
 
     def __init__(self, gpu: Gpu, run: Run, arguments: Arguments, snapshot: Snapshot) -> None:
         self.gpu, self._run, self._arguments, self._snapshot = gpu, run, arguments, snapshot
-        self._is_random = self._is_random_on_host = False
+        self._on_gpu, self._on_host = Progress(gpu.generator), Progress(torch.default_generator)
+        self._is_random_in_python = False
         self._seconds = 0.0
 
     def rehearse(self) -> Any:
         """The ordinary call, which also shows whether skipping its Python would change anything."""
-        randomness, offset = _host_randomness(self._snapshot), self.gpu.random_offset()
+        states = python_states(self._snapshot.found.values())
         call = functools.partial(self._run, self._arguments.args, self._arguments.kwargs)
         result, self._seconds = self.gpu.timed(call)
-        self._is_random_on_host = _host_randomness(self._snapshot) != randomness
-        self._is_random = self.gpu.random_offset() != offset
+        self._is_random_in_python = python_states(self._snapshot.found.values()) != states
+        self._on_gpu.end()
+        self._on_host.end()
         return result
 
     def capture(self, rehearsed: Any) -> Graph:
@@ -118,24 +107,28 @@ class Attempt:
         self._check_model()
         if not self._arguments.are_unchanged():
             raise UnreplayableError("it changes a list or dict that it is given")
-        if self._is_random_on_host:
+        if self._is_random_in_python:
             raise UnreplayableError(DRAWS_ON_HOST)
         expected = Result(rehearsed, self._snapshot.found)
         graph = self._audited_graph()
         self._check_model()
-        if not self._is_random:  # a trial would use up random numbers
-            self._try_out(dataclasses.replace(graph, draws=[]), expected)
+        self._try_out(graph, expected)
         return graph
 
+    def _timed_replay(self, graph: Graph) -> tuple[Any, float]:
+        # Other threads may be using the host's generator, so it is left alone if it can be.
+        on_host = self._on_host.repeated() if graph.draws else contextlib.nullcontext()
+        with self._on_gpu.repeated(), on_host:
+            return self.gpu.timed(functools.partial(graph.replay, self._arguments))
+
     def _try_out(self, graph: Graph, expected: Result) -> None:
-        replay = functools.partial(graph.replay, self._arguments)
-        result, seconds = self.gpu.timed(replay)
+        result, seconds = self._timed_replay(graph)
         # An extension may launch on the default stream, which a capture does not see.
         if not Result(result, self._snapshot.found).is_close_to(expected):
             raise LastingError("a trial replay gave another result")
         # A model may choose slower kernels in a capture, as transformers does for attention.
         limit = max(self._seconds, _LEAST_TIMED_SECONDS)
-        if seconds > limit and self.gpu.timed(replay)[1] > limit:
+        if seconds > limit and self._timed_replay(graph)[1] > limit:
             raise UnreplayableError("a trial replay was no faster")
 
     def _audited_graph(self) -> Graph:
@@ -148,7 +141,7 @@ class Attempt:
                     result = self._run(*self._arguments.with_tensors(inputs))
         except BaseException as error:
             self._snapshot.put_back(audit.is_captured)
-            if audit.unread_draws and "meta device" in str(error):  # `numpy` asks without an op
+            if audit.unread_draws and "meta " in str(error):  # as from `numpy()`, which is no op
                 audit.obstacle = audit.obstacle or DRAWS_ON_HOST
             if audit.obstacle is None or not isinstance(error, Exception):
                 raise

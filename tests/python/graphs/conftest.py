@@ -38,15 +38,13 @@ class RecordedGraph(TorchDispatchMode):
 class SimulatedGpu(gpu.Gpu):
     def __init__(self, device):
         self.device, self.lock = device, threading.RLock()
+        self.generator = torch.default_generator
 
     def is_capturing(self):
         return False
 
     def has_large_pool(self):
         return False
-
-    def random_offset(self):
-        return 0
 
     def timed(self, work):
         return work(), 0
@@ -59,7 +57,7 @@ class SimulatedGpu(gpu.Gpu):
 
     @contextlib.contextmanager
     def capture(self):
-        with RecordedGraph() as graph:
+        with torch.random.fork_rng(devices=[]), RecordedGraph() as graph:
             yield graph
 
 

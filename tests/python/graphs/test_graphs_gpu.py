@@ -29,17 +29,6 @@ def reserved():
     return torch.cuda.memory_reserved()
 
 
-def test_random_numbers_are_those_of_ordinary_calls():
-    plain, fast = twins("cuda", lambda _, y: y + torch.randn_like(y))
-    plain.body[3].train(), fast.body[3].train()
-    x, outcomes = small_image(), []
-    for model in (plain, fast):
-        torch.manual_seed(1)
-        outcomes.append([model(x) for _ in range(6)])
-    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
-    assert is_replayed(fast, x)
-
-
 def test_unread_random_numbers_on_the_host_are_still_drawn():
     def finish(self, y):
         chance, _ = torch.rand(()), torch.randint(9, (3,))

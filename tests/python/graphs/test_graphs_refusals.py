@@ -51,6 +51,17 @@ def own_generator(self, y):
     return y + (self.generator.random() < 0.1)
 
 
+def seeds(self, y):
+    torch.manual_seed(1)
+    return y + 1e-3 * torch.rand_like(y)
+
+
+def rewinds(self, y):
+    with torch.random.fork_rng(devices=[]):
+        torch.rand(())
+    return y
+
+
 def updates_statistics(self, y):
     return functional.batch_norm(y, self.shift, self.head.bias.data, training=True)
 
@@ -86,6 +97,7 @@ ANYWHERE = {
     "random": (lambda _, y: y + (random.random() < 0.1), RANDOM),
     "numpy": (lambda _, y: y + (np.random.rand() < 0.1), RANDOM),
     "generator": (own_generator, RANDOM),
+    "seed": (seeds, "it seeds or rewinds a random generator"),
 }
 ON_A_GPU = {
     "cpu": (lambda _, y: y.cpu(), COPIES),
@@ -99,6 +111,8 @@ ON_A_GPU = {
     "torch.rand as an array": (lambda _, y: y + torch.rand(2).numpy()[0], RANDOM),
     "torch.rand in a list": (lambda _, y: y + torch.cat([torch.rand(1)])[0], RANDOM + HERE),
     "torch.rand returned": (lambda _, y: (y, torch.rand(())), "it returns a Tensor"),
+    "torch.rand in a tensor": (lambda _, y: y + torch.tensor([torch.rand(())])[0], RANDOM),
+    "fork_rng": (rewinds, "it seeds or rewinds a random generator"),
     "uniform_": (lambda _, y: y + torch.empty(()).uniform_(), RANDOM + HERE),
     "synchronize": (lambda _, y: torch.cuda.synchronize() or y, "its capture raised .*" + HERE),
     "inverse": (lambda _, y: torch.linalg.inv(y[:, :2]), "its capture raised|it waits"),
@@ -114,7 +128,7 @@ def check_refusal(finish, reason, device):
         for step in range(6):
             OUTSIDE["term"] = torch.full((4,), step, device=device)
             results.append(model(image(device)))
-        outcomes.append((results, model.state_dict(), model.gain, random.random()))
+        outcomes.append((results, model.state_dict(), model.gain, random.random(), torch.rand(())))
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
     assert re.search(f"5 calls not replayed: .*({reason})", text := ridgeline.explain(model)), text
 

@@ -355,6 +355,25 @@ def test_calls_with_one_outline_get_their_own_graphs(device):
     assert [is_replayed(fast, image(device), [by]) for by in (0, 2, 3)] == [False, True, True]
 
 
+def test_random_numbers_are_those_of_ordinary_calls(device):
+    plain, fast = twins(device, lambda _, y: y + torch.randn_like(y))
+    plain.body[3].train(), fast.body[3].train()
+    x, outcomes = image(device), []
+    for model in (plain, fast):
+        torch.manual_seed(1)
+        outcomes.append([model(x) for _ in range(6)])
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+    assert is_replayed(fast, x)
+
+
+def test_a_refused_call_does_not_stand_for_one_that_it_takes_turns_with(device):
+    plain, fast = twins(device, lambda _, y, by=1, waits=0: y * (y.sum().item() if waits else by))
+    for kinds in ([{"by": 1}, {"waits": 1}], [{"by": 2, "waits": w} for w in ([], [1])]):
+        for kwargs in kinds * 4:
+            assert_same(plain, fast, lambda: image(device), calls=1, **kwargs)
+        assert [is_replayed(fast, image(device), **kwargs) for kwargs in kinds] == [True, False]
+
+
 def test_threads(device):
     plain, fast = twins(device)
 
