@@ -1,5 +1,7 @@
 #include "fingerprint.h"
 
+#include <bit>
+
 namespace ridgeline::pytorch {
 namespace {
 
@@ -25,6 +27,25 @@ class Fingerprint {
         return true;
       });
     }
+  }
+
+  // False unless it is a dense tensor or a scalar.
+  bool add_argument(PyObject* value) {
+    add(python::type_of(value));
+    if (is_plain_tensor(value)) {
+      const Borrowed tensor(value);
+      if (!tensor.is_dense()) return false;
+      add(tensor->dtype_code());
+      add(tensor->sizes());
+    } else if (PyFloat_CheckExact(value)) {
+      add(std::bit_cast<std::int64_t>(python::to_real(value)));  // each NaN has its own hash
+    } else if (value == Py_None || PyBool_Check(value) || PyLong_CheckExact(value) ||
+               PyUnicode_CheckExact(value)) {
+      add(PyObject_Hash(value));
+    } else {
+      return false;
+    }
+    return true;
   }
 
   Ref bytes() const {
@@ -65,6 +86,20 @@ Ref fingerprint_tensors(PyObject* /*self*/, Arguments arguments) {
     print.add(tensor->strides());
     return true;
   });
+  return print.bytes();
+}
+
+Ref fingerprint_arguments(PyObject* /*self*/, Arguments arguments) {
+  if (is_observed()) return python::none();  // sizes may be symbolic
+  constexpr std::size_t kLikelyWords = 32;
+  Fingerprint print(kLikelyWords);
+  for (Py_ssize_t i = 0; i < python::length(arguments[0]); ++i) {
+    if (!print.add_argument(python::item(arguments[0], i))) return python::none();
+  }
+  PyObject *name = nullptr, *value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(arguments[1], &position, &name, &value) != 0;) {
+    if (!print.add_argument(name) || !print.add_argument(value)) return python::none();
+  }
   return print.bytes();
 }
 

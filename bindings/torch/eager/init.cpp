@@ -43,6 +43,7 @@ PyMODINIT_FUNC PyInit_eager() try {
                                     function<batched_weight, 1>("batched_weight"),
                                     function<fingerprint_objects, 2>("fingerprint_objects"),
                                     function<fingerprint_tensors, 1>("fingerprint_tensors"),
+                                    function<fingerprint_arguments, 2>("fingerprint_arguments"),
                                     function<watch_process_groups, 2>("watch_process_groups"),
                                     {}};
   static PyModuleDef module{PyModuleDef_HEAD_INIT, "eager", nullptr, -1, functions};

@@ -1,33 +1,16 @@
 """Counts the calls that have no graph, until one is due to be captured.
 
 Making a call's key would take a twentieth of a small model's time. So most calls that will not be
-replayed are recognised by their outline, which tells fewer calls apart but is much quicker.
+replayed are recognised by their outline, from `eager/fingerprint.cpp`. It leaves out strides and
+settings, and is None for a call with containers or other objects.
 """
 
 import collections
 import dataclasses
 from collections.abc import Callable, Hashable
-from typing import Any
-
-from torch import Tensor
 
 MOST_KEYS = 1024
 """And as many outlines."""
-
-_SCALARS = frozenset((bool, int, float, str, type(None)))
-
-
-def outline_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
-    """None unless all arguments are plain tensors or scalars."""
-    outline: list[object] = [*kwargs]
-    for value in (*args, *kwargs.values()):
-        if (kind := type(value)) is Tensor and not value.is_nested:
-            outline += value.shape, value.dtype
-        elif kind in _SCALARS and value == value:  # not NaN
-            outline.append(value)
-        else:
-            return None
-    return tuple(outline)
 
 
 @dataclasses.dataclass
@@ -54,6 +37,8 @@ class Candidate:
 class Candidates:
     def __init__(self) -> None:
         self.by_key: collections.OrderedDict[Hashable, Candidate] = collections.OrderedDict()
+        self.seen: set[Hashable] = set()
+        """Outlines, most of which may never come again. One gets a candidate when it does."""
         self.by_outline: collections.OrderedDict[Hashable, Candidate] = collections.OrderedDict()
         """An outline that stands for a graph, or for several keys, has `_ALWAYS_DUE`."""
 
@@ -62,12 +47,14 @@ class Candidates:
         if outline is None:
             return None
         if (candidate := self.by_outline.get(outline)) is None:
-            self.by_outline[outline] = _SEEN_ONCE
+            if outline not in self.seen:
+                if len(self.seen) >= MOST_KEYS:
+                    self.seen.clear()
+                self.seen.add(outline)
+                return _FIRST_CALL
+            candidate = self.by_outline[outline] = Candidate(calls=1)
             if len(self.by_outline) > MOST_KEYS:
                 self.by_outline.popitem(last=False)
-            return _SEEN_ONCE
-        if candidate is _SEEN_ONCE:
-            candidate = self.by_outline[outline] = Candidate(calls=1)
         if candidate.is_due_at(candidate.calls + 1):
             return None
         candidate.calls += 1
@@ -94,6 +81,5 @@ class Candidates:
             self.by_outline[outline] = _ALWAYS_DUE
 
 
-_SEEN_ONCE = Candidate(calls=1, is_taken=True)
-"""Shared, since most outlines may never come again."""
+_FIRST_CALL = Candidate(calls=1)
 _ALWAYS_DUE = Candidate(next_attempt=0, is_taken=True)

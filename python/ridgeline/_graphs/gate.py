@@ -5,49 +5,53 @@ Every wait is bounded, since the other thread may be waiting for this one inside
 """
 
 import contextlib
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from threading import get_ident
 from typing import Any
 
-_CAPTURE_SECONDS, _CALL_SECONDS, _PAUSE_SECONDS = 2, 0.25, 1e-3
+_CAPTURE_SECONDS, _CALL_SECONDS = 2, 0.25
 
-_calling: list[int] = []
 _capturing: list[int] = []
 
 
-def _while_others(threads: list[int], seconds: float) -> Iterator[None]:
+def _pause() -> None:
+    time.sleep(1e-3)
+
+
+def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
     end = time.monotonic() + seconds
-    while set(threads) - {get_ident()} and time.monotonic() < end:
-        yield
+    while condition() and time.monotonic() < end:
+        _pause()
 
 
-def _stand_back(thread: int) -> None:
-    for _ in _while_others(_capturing, _CAPTURE_SECONDS):
-        _calling.remove(thread)
-        try:
-            time.sleep(_PAUSE_SECONDS)
-        finally:
-            _calling.append(thread)
+def _others_capture() -> bool:
+    return bool(set(_capturing) - {get_ident()})
+
+
+def _others_call() -> bool:
+    """Their stacks tell, so that ordinary calls need not keep a list."""
+    return any(
+        frame.f_code is call.__code__
+        for thread, top in sys._current_frames().items()
+        if thread != get_ident() and top.f_code is not _pause.__code__
+        for frame, _ in traceback.walk_stack(top)
+    )
 
 
 def call(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-    # Each side signs in before it looks for the other, so they cannot both go ahead.
-    _calling.append(thread := get_ident())
-    try:
-        if _capturing:
-            _stand_back(thread)
-        return run(model, args, kwargs)
-    finally:
-        _calling.remove(thread)
+    if _capturing:
+        _wait_while(_others_capture, _CAPTURE_SECONDS)
+    return run(model, args, kwargs)
 
 
 @contextlib.contextmanager
 def closed() -> Iterator[None]:
     _capturing.append(thread := get_ident())
     try:
-        for _ in _while_others(_calling, _CALL_SECONDS):
-            time.sleep(_PAUSE_SECONDS)
+        _wait_while(_others_call, _CALL_SECONDS)
         yield
     finally:
         _capturing.remove(thread)

@@ -11,12 +11,13 @@ from torch import nn
 from ridgeline._graphs import gate, hooks
 from ridgeline._graphs import gpu as gpus
 from ridgeline._graphs.arguments import Arguments, check_setting, setting_key
-from ridgeline._graphs.candidates import Candidate, Candidates, outline_of
+from ridgeline._graphs.candidates import Candidate, Candidates
 from ridgeline._graphs.gpu import Gpu
 from ridgeline._graphs.graph import Attempt, Graph, LastingError
 from ridgeline._graphs.snapshot import Snapshot
 from ridgeline._graphs.tally import Tally
 from ridgeline._graphs.values import UnreplayableError
+from ridgeline._torch import native
 
 MOST_GRAPHS = 32
 
@@ -50,7 +51,7 @@ class Replayer:
                 self._make_room_for_training()
             return run(model, args, kwargs)
         self._budget += _PER_CALL
-        outline = outline_of(args, kwargs)
+        outline = native and native.fingerprint_arguments(args, kwargs)
         if (candidate := self._candidates.count_by_outline(outline)) is not None:
             self.tally.reasons[candidate.reason] += 1
             return gate.call(run, model, args, kwargs)

@@ -19,6 +19,7 @@ from torch import nn
 
 import ridgeline
 from ridgeline._graphs import candidates, replayer
+from ridgeline._torch import native
 
 
 def test_the_third_call_is_replayed(device):
@@ -255,8 +256,10 @@ def test_graphs_and_keys_are_bounded(device, monkeypatch):
     for by in range(10, 30):
         fast(image(device), by)
         fast(image(device).flip(0).mT, by)
+        fast(image(device), -by)
     kept = fast._ridgeline_graphs._candidates
     assert len(kept.by_outline) == 5
+    assert 0 < len(kept.seen) <= 5
     assert 0 < len(kept.by_key) <= 5
 
 
@@ -346,6 +349,22 @@ def test_new_shapes_and_refused_calls_are_not_looked_at_closely(device, monkeypa
     for _ in range(31):
         fast(image(device))
     assert len(looked) == len((2, 4, 8, 16, 32))
+
+
+def test_outlines():
+    def outline(*args, **kwargs):
+        return native.fingerprint_arguments(args, kwargs)
+
+    def samples():
+        values = [torch.ones(2, 3), torch.ones(3, 2), torch.ones(2, 3).half(), torch.ones(())]
+        values += [None, True, 1, 1.0, float("nan"), 1 << 70, "1"]
+        return [f(v) for v in values for f in (outline, lambda v: outline(a=v))]
+
+    assert samples() == samples()
+    assert len({None, *samples()}) == 1 + len(samples())
+    nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
+    for other in ([1], {}, object(), torch.ones(1).to_sparse(), nested):
+        assert outline(other) is outline(1, a=other) is None
 
 
 def test_calls_with_one_outline_get_their_own_graphs(device):
