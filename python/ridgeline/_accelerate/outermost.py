@@ -17,14 +17,17 @@ NO_GRAPHS = "_ridgeline_no_graphs"
 
 def call(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for the inner part of `Module.__call__`. Hooks would miss a KeyboardInterrupt."""
+    run, own = getattr(type(model), internals.CALL), model.__dict__
     if internals.in_compiled_code() or (saving.is_plain and internals.is_exporting()):
-        return getattr(type(model), internals.CALL)(model, *args, **kwargs)
-    if (replayer := model.__dict__.get(GRAPHS)) is None:
-        return _run(model, args, kwargs)
-    return replayer.call(_run, model, args, kwargs)
+        return run(model, *args, **kwargs)
+    if getattr(own.get(weights.PLAN), "is_batch", True):  # the first call makes a missing plan
+        run = _run_with_batch
+    if (replayer := own.get(GRAPHS)) is None:
+        return run(model, *args, **kwargs)
+    return replayer.call(run, model, args, kwargs)
 
 
-def _run(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_with_batch(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     plain, plan = getattr(type(model), internals.CALL), weights.plan_of(model)
     if native is None or not plan.is_batch:
         return plain(model, *args, **kwargs)

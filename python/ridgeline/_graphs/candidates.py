@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 
 MOST_KEYS = 1024
 """And as many outlines."""
+NEW = "none like it had come before"
 
 
 @dataclasses.dataclass
@@ -19,7 +20,7 @@ class Candidate:
 
     calls: int = 0
     next_attempt: int = 2
-    reason: str = "none like it had come before"
+    reason: str = NEW
     still_holds: Callable[[], bool] | None = None
     """If it returns False, the next attempt is due at once."""
     refused_in: int = -1
@@ -37,21 +38,12 @@ class Candidate:
 class Candidates:
     def __init__(self) -> None:
         self.by_key: collections.OrderedDict[Hashable, Candidate] = collections.OrderedDict()
-        self.seen: set[Hashable] = set()
-        """Outlines, most of which may never come again. One gets a candidate when it does."""
         self.by_outline: collections.OrderedDict[Hashable, Candidate] = collections.OrderedDict()
         """An outline that stands for a graph, or for several keys, has `_ALWAYS_DUE`."""
 
     def count_by_outline(self, outline: Hashable) -> Candidate | None:
-        """None if the call needs a closer look. It is then not counted."""
-        if outline is None:
-            return None
+        """For one that has come before. None if the call needs a closer look, which counts it."""
         if (candidate := self.by_outline.get(outline)) is None:
-            if outline not in self.seen:
-                if len(self.seen) >= MOST_KEYS:
-                    self.seen.clear()
-                self.seen.add(outline)
-                return _FIRST_CALL
             candidate = self.by_outline[outline] = Candidate(calls=1)
             if len(self.by_outline) > MOST_KEYS:
                 self.by_outline.popitem(last=False)
@@ -81,5 +73,4 @@ class Candidates:
             self.by_outline[outline] = _ALWAYS_DUE
 
 
-_FIRST_CALL = Candidate(calls=1)
 _ALWAYS_DUE = Candidate(next_attempt=0, is_taken=True)

@@ -6,15 +6,16 @@ Every wait is bounded, since the other thread may be waiting for this one inside
 
 import contextlib
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from threading import get_ident
 from typing import Any
 
 _CAPTURE_SECONDS, _CALL_SECONDS = 2, 0.25
 
-_capturing: list[int] = []
+capturing: list[int] = []
+"""The threads that do. While there are any, an ordinary call must begin with `wait`."""
 
 
 def _pause() -> None:
@@ -27,31 +28,32 @@ def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
         _pause()
 
 
-def _others_capture() -> bool:
-    return bool(set(_capturing) - {get_ident()})
+def wait() -> None:
+    _wait_while(lambda: bool(set(capturing) - {threading.get_ident()}), _CAPTURE_SECONDS)
 
 
-def _others_call() -> bool:
+def acquire(lock: Any) -> bool:
+    """For a lock that a capture may hold."""
+    return lock.acquire(timeout=_CAPTURE_SECONDS)
+
+
+def _others_run(function: Callable[..., Any]) -> bool:
     """Their stacks tell, so that ordinary calls need not keep a list."""
+    waiting = (_pause.__code__, acquire.__code__)
     return any(
-        frame.f_code is call.__code__
+        frame.f_code is function.__code__
         for thread, top in sys._current_frames().items()
-        if thread != get_ident() and top.f_code is not _pause.__code__
+        if thread != threading.get_ident() and top.f_code not in waiting
         for frame, _ in traceback.walk_stack(top)
     )
 
 
-def call(run: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
-    if _capturing:
-        _wait_while(_others_capture, _CAPTURE_SECONDS)
-    return run(model, args, kwargs)
-
-
 @contextlib.contextmanager
-def closed() -> Iterator[None]:
-    _capturing.append(thread := get_ident())
+def closed(entry: Callable[..., Any]) -> Iterator[None]:
+    """`entry` is the function that all calls pass through."""
+    capturing.append(thread := threading.get_ident())
     try:
-        _wait_while(_others_call, _CALL_SECONDS)
+        _wait_while(lambda: _others_run(entry), _CALL_SECONDS)
         yield
     finally:
-        _capturing.remove(thread)
+        capturing.remove(thread)

@@ -19,7 +19,7 @@ from ridgeline._graphs.snapshot import Snapshot
 from ridgeline._graphs.values import UnreplayableError
 from ridgeline._torch import internals
 
-Run = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Run = Callable[..., Any]
 """Makes an ordinary call of the model."""
 
 _LEAST_TIMED_SECONDS = 5e-3
@@ -81,7 +81,7 @@ class Attempt:
     def rehearse(self) -> Any:
         """The ordinary call, which also shows whether skipping its Python would change anything."""
         states = python_states(self._snapshot.found.values())
-        call = functools.partial(self._run, self._arguments.args, self._arguments.kwargs)
+        call = functools.partial(self._run, *self._arguments.args, **self._arguments.kwargs)
         result, self._seconds = self.gpu.timed(call)
         self._is_random_in_python = python_states(self._snapshot.found.values()) != states
         self._on_gpu.end()
@@ -137,8 +137,9 @@ class Attempt:
             with _capture_setting(), self.gpu.capture() as captured:
                 inputs = [torch.empty_like(tensor) for tensor in self._arguments.tensors]
                 audit.add_inputs(inputs)
+                args, kwargs = self._arguments.with_tensors(inputs)
                 with audit:
-                    result = self._run(*self._arguments.with_tensors(inputs))
+                    result = self._run(*args, **kwargs)
         except BaseException as error:
             self._snapshot.put_back(audit.is_captured)
             if audit.unread_draws and "meta " in str(error):  # as from `numpy()`, which is no op

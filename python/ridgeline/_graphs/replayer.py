@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -11,9 +11,9 @@ from torch import nn
 from ridgeline._graphs import gate, hooks
 from ridgeline._graphs import gpu as gpus
 from ridgeline._graphs.arguments import Arguments, check_setting, setting_key
-from ridgeline._graphs.candidates import Candidate, Candidates
+from ridgeline._graphs.candidates import MOST_KEYS, NEW, Candidate, Candidates
 from ridgeline._graphs.gpu import Gpu
-from ridgeline._graphs.graph import Attempt, Graph, LastingError
+from ridgeline._graphs.graph import Attempt, Graph, LastingError, Run
 from ridgeline._graphs.snapshot import Snapshot
 from ridgeline._graphs.tally import Tally
 from ridgeline._graphs.values import UnreplayableError
@@ -28,39 +28,50 @@ _PER_REPLAY, _PER_CALL = 1 / 16, 1 / 512
 _UNUSED_GRAPHS = 4
 """For each so many that have never been replayed, a key must come once more to be captured."""
 
-_LOCK_SECONDS = 2
-"""The thread that holds the lock may be waiting for this one, inside a `forward`."""
-
 
 class Replayer:
     def __init__(self) -> None:
         self.tally = Tally()
         self._graphs: collections.OrderedDict[Hashable, Graph] = collections.OrderedDict()
         self._candidates = Candidates()
+        self._outlines: set[Hashable] = set()
         self._snapshot: Snapshot | None = None
         self._version = 0
         self._gpu: Gpu | None = None
         self._budget = FULL_BUDGET
 
-    def call(self, run: Callable[..., Any], model: nn.Module, args: Any, kwargs: Any) -> Any:
-        """`run(model, args, kwargs)` is the ordinary call."""
+    def call(self, run: Run, model: nn.Module, args: Any, kwargs: Any) -> Any:
+        """`run(model, *args, **kwargs)` is the ordinary call."""
         if model.training or torch.is_grad_enabled():
             reason = "it is in training mode" if model.training else "gradients are on"
             self.tally.reasons[reason] += 1
             if self._graphs:
                 self._make_room_for_training()
-            return run(model, args, kwargs)
+            return run(model, *args, **kwargs)
         self._budget += _PER_CALL
         outline = native and native.fingerprint_arguments(args, kwargs)
-        if (candidate := self._candidates.count_by_outline(outline)) is not None:
+        # A new shape gains nothing, and every Python function here would slow a small model.
+        if outline and outline not in self._outlines:
+            if len(self._outlines) >= 2 * MOST_KEYS:
+                self._outlines = set(self._candidates.by_outline)
+            self._outlines.add(outline)
+            self.tally.reasons[NEW] += 1
+        elif outline and (candidate := self._candidates.count_by_outline(outline)):
             self.tally.reasons[candidate.reason] += 1
-            return gate.call(run, model, args, kwargs)
+        else:
+            return self._call_by_key(outline, run, model, args, kwargs)
+        if gate.capturing:
+            gate.wait()
+        return run(model, *args, **kwargs)
 
+    def _call_by_key(
+        self, outline: Hashable, run: Run, model: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
         try:
             check_setting()
             arguments = Arguments(args, kwargs)
             gpu = gpus.of(arguments.device)
-            if gpu.is_capturing() or not gpu.lock.acquire(timeout=_LOCK_SECONDS):
+            if gpu.is_capturing() or not gate.acquire(gpu.lock):
                 raise UnreplayableError("another capture was under way")
         except UnreplayableError as error:
             self.tally.reasons[str(error)] += 1
@@ -71,13 +82,14 @@ class Replayer:
                     return graph.replay(arguments)
                 candidate = self._candidates.count(key, outline)
                 if (snapshot := self._snapshot_if_due(candidate, model)) is not None:
-                    with gate.closed():
+                    with gate.closed(Replayer.call):
                         attempt = Attempt(gpu, functools.partial(run, model), arguments, snapshot)
                         return self._capture(key, outline, candidate, attempt)
                 self.tally.reasons[candidate.reason] += 1
             finally:
                 gpu.lock.release()
-        return gate.call(run, model, args, kwargs)
+        gate.wait()
+        return run(model, *args, **kwargs)
 
     def _make_room_for_training(self) -> None:
         if self._gpu is not None and self._gpu.has_large_pool() and not self._gpu.is_capturing():

@@ -247,7 +247,8 @@ def test_weight_norms(form, device):
 
 def test_graphs_and_keys_are_bounded(device, monkeypatch):
     monkeypatch.setattr(replayer, "MOST_GRAPHS", 3)
-    monkeypatch.setattr(candidates, "MOST_KEYS", 5)
+    for module in (candidates, replayer):
+        monkeypatch.setattr(module, "MOST_KEYS", 5)
     plain, fast = twins(device, lambda _, y, by: y * by)
     for by in range(6):
         assert_same(plain, fast, lambda: image(device), by, calls=2)
@@ -259,7 +260,7 @@ def test_graphs_and_keys_are_bounded(device, monkeypatch):
         fast(image(device), -by)
     kept = fast._ridgeline_graphs._candidates
     assert len(kept.by_outline) == 5
-    assert 0 < len(kept.seen) <= 5
+    assert 0 < len(fast._ridgeline_graphs._outlines) <= 10
     assert 0 < len(kept.by_key) <= 5
 
 

@@ -41,4 +41,5 @@ def test_pytorchs_private_names_are_in_one_file(package):
     used = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     private = {name for name in used if name.startswith("_") and not name.startswith("__")}
     assert nodes
-    assert private - ours <= {"_asdict", "_fields", "_getframe", "_reconstructor", "_replace"}
+    pythons = {"_asdict", "_current_frames", "_fields", "_getframe", "_reconstructor", "_replace"}
+    assert private - ours <= pythons
